@@ -1,0 +1,1 @@
+"""Planish compiles trained neural networks into native code."""

@@ -1,0 +1,28 @@
+"""Hash-consing: equal expressions are one object, so comparing them costs nothing however deep they are."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Hashable
+from typing import Any, TypeVar, cast
+
+T = TypeVar("T")
+
+# Entries are immutable and vanish with their last user, so no compilation can observe another through this.
+_instances: weakref.WeakValueDictionary[Hashable, object] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+class Interning(type):
+    """Metaclass of frozen `eq=False` dataclasses. Instances are built with every field given by position."""
+
+    def __call__(cls: type[T], *fields: Any) -> T:
+        # Floats go by their text, since -0.0 equals 0.0 and NaN does not equal itself.
+        key = (cls, repr(fields[0]), *fields[1:]) if type(fields[0]) is float else (cls, *fields)
+        found = _instances.get(key)
+        if found is None:
+            created = type.__call__(cls, *fields)
+            with _lock:
+                found = _instances.setdefault(key, created)
+        return cast(T, found)

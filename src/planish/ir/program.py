@@ -1,0 +1,52 @@
+"""What the compiler hands to the runtime: C source, weights, and how to call them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from planish.ir.dtype import Array
+from planish.ir.size import Size, Symbol
+from planish.ir.tensor import Assumption, Value
+
+ALIGNMENT = 64  # Bytes. The weights, the workspace and every tensor inside them start on a multiple.
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    """One dispatch of a compiled model."""
+
+    name: str
+    buffers: int  # How many tensors it takes.
+    origins: tuple[str, ...]  # The source model's nodes that it computes.
+
+
+@dataclass(frozen=True)
+class Interface:
+    """Everything that a caller of the entry point must know. Orders match `planish_context`."""
+
+    inputs: tuple[Value, ...]  # Each dimension is an int or one of `symbols`.
+    outputs: tuple[Value, ...]  # Each has storage of its own, even if it repeats an input or another output.
+    symbols: tuple[Symbol, ...]  # Each is some input's dimension.
+    assumptions: tuple[Assumption, ...]  # Shapes and sizes mean nothing unless these and the ranges hold.
+    arena_bytes: Size
+    scratch_bytes: Size  # Per worker; the workspace is `arena_bytes + workers * scratch_bytes`.
+    kernels: tuple[KernelInfo, ...]
+    # For an integer input whose elements index a table: the length of the shortest such table.
+    index_limits: tuple[tuple[str, Size], ...] = ()
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Constants at their byte offsets in one block. An array may be a strided view; it is stored in C order."""
+
+    nbytes: int
+    pieces: tuple[tuple[int, Array], ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    interface: Interface
+    # File name to text. The `.c` files compile separately and link, with libm, into a library whose one
+    # public symbol is `int32_t planish_entry(planish_context *)`.
+    sources: tuple[tuple[str, str], ...]
+    weights: Weights
