@@ -1,0 +1,198 @@
+"""The Kernel form: an anchor, with a load expression for each operand and a store expression for each result.
+
+    relu(conv(pad(x), w) + bias)
+
+is one `Contraction` whose first operand loads `x` behind a guard and whose store adds and clamps. Fusion is
+substitution into those expressions; an anchor itself never touches memory.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from planish.ir import expression as ex
+from planish.ir import size as sizes
+from planish.ir.dtype import DType
+from planish.ir.expression import Expr, Fn, Slot
+from planish.ir.size import Size, Symbol
+from planish.ir.tensor import Value
+
+Axes: TypeAlias = tuple[Symbol, ...]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor that need not exist in memory: `value` gives its element at `axes`.
+
+    The anchor reads it at `index`, which is written in the stage's and the anchor's axes.
+    """
+
+    axes: Axes
+    value: Expr
+    index: tuple[Size, ...]
+
+    def at(self, index: Sequence[Size]) -> Expr:
+        return ex.substitute(self.value, dict(zip(self.axes, index, strict=True)))
+
+    @property
+    def element(self) -> Expr:
+        return self.at(self.index)
+
+
+@dataclass(frozen=True)
+class Store:
+    tensor: Value
+    index: tuple[Size, ...]
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Map:
+    """No operands and no result: the stores say everything."""
+
+
+@dataclass(frozen=True)
+class Reduction:
+    result: Slot
+    function: Fn  # ADD, MUL, MAX or MIN.
+    value: Expr  # Reads the operand's `element` and the results of earlier reductions.
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Reductions over `inner`, one after another. The stage's axes include `inner` if it stores whole rows."""
+
+    inner: Axes
+    element: Slot
+    reductions: tuple[Reduction, ...]
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """The sum over `depth` of the product of two operands.
+
+    The left one does not depend on `column`, nor the right one on `rows`. The stage's other axes are batches.
+    """
+
+    rows: Axes
+    column: Symbol
+    depth: Axes
+    result: Slot
+
+
+@dataclass(frozen=True)
+class Window:
+    """A reduction over `taps` of the first operand, times the second if there is one.
+
+    The stage's axes are batch, channel, and one position for each tap axis.
+    """
+
+    taps: Axes
+    function: Fn
+    result: Slot
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`softmax(score) @ values`. The operands are queries, keys, values and any that `score` reads.
+
+    The stage's axes end with the query and the values' channel; the others are batches.
+    """
+
+    key: Symbol
+    depth: Symbol
+    product: Slot  # A query times a key, summed over `depth`.
+    extras: tuple[Slot, ...]  # The elements of the further operands.
+    score: Expr
+    zero_undefined: bool  # A row whose softmax is NaN gives zeros.
+    result: Slot
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """States carried through time. The stage's axes are time, batch and unit; its stores read `states`.
+
+    The operands are the gates' inputs, the recurrent weights, and each state's first value. At each step, a
+    gate is its input plus the first state times the weights, summed over `depth`.
+    """
+
+    gate: Symbol
+    depth: Symbol
+    gates: tuple[Slot, ...]
+    states: tuple[Slot, ...]
+    updates: tuple[Expr, ...]  # Each state's next value, from `gates` and `states`.
+    reverse: bool
+
+
+@dataclass(frozen=True)
+class Scan:
+    """The running sum of the operand along one of the stage's axes."""
+
+    along: Symbol
+    result: Slot
+
+
+Anchor: TypeAlias = Map | Rows | Contraction | Window | Attention | Recurrence | Scan
+
+
+@dataclass(frozen=True)
+class Stage:
+    anchor: Anchor
+    axes: Axes  # The stores run once for each point.
+    operands: tuple[Operand, ...]
+    stores: tuple[Store, ...]
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        """Everything that may load."""
+        return *(part.value for part in self.operands), *(part.value for part in self.stores)
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return tuple(dict.fromkeys(load.tensor for load in ex.loads(*self.expressions)))
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        return tuple(dict.fromkeys(store.tensor for store in self.stores))
+
+    def rewritten(self, change: Callable[[Expr], Expr]) -> Stage:
+        """The stage with `change` applied to each of its `expressions`."""
+        return Stage(
+            self.anchor,
+            self.axes,
+            tuple(dataclasses.replace(part, value=change(part.value)) for part in self.operands),
+            tuple(dataclasses.replace(part, value=change(part.value)) for part in self.stores),
+        )
+
+
+@dataclass(frozen=True)
+class Kernel:
+    stage: Stage
+    origins: tuple[str, ...]  # The source model's nodes.
+
+
+def axes_for(shape: Sequence[Size], prefix: str = "i") -> Axes:
+    return tuple(sizes.axis(f"{prefix}{number}", extent) for number, extent in enumerate(shape))
+
+
+def extents(axes: Sequence[Symbol]) -> tuple[Size, ...]:
+    return tuple(axis.extent for axis in axes)
+
+
+def operand(tensor: Value, index: Sequence[Size]) -> Operand:
+    """A whole tensor, broadcast where its extent is 1."""
+    axes = axes_for(tensor.shape, "p")
+    at = tuple(0 if extent == 1 else i for i, extent in zip(index, tensor.shape, strict=True))
+    return Operand(axes, ex.load(tensor, axes), at)
+
+
+def result_slot(dtype: DType) -> Slot:
+    return Slot("result", dtype)
+
+
+def substitute_store(store: Store, values: Mapping[Symbol, Size]) -> Store:
+    index = tuple(sizes.substitute(i, values) for i in store.index)
+    return Store(store.tensor, index, ex.substitute(store.value, values))

@@ -1,0 +1,44 @@
+"""The graph's operations. Each is declared once: its type rule, its meaning in NumPy and its lowering."""
+
+from planish.ops.attention import Attention
+from planish.ops.builder import GraphBuilder
+from planish.ops.elementwise import Cast, Elementwise
+from planish.ops.indexing import Gather, GatherElements, GatherND
+from planish.ops.interpreter import evaluate_graph
+from planish.ops.linear import Conv, MatMul
+from planish.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from planish.ops.pooling import Pool
+from planish.ops.recurrent import Lstm
+from planish.ops.reductions import ArgReduce, CumSum, Normalize, Reduce, Softmax
+from planish.ops.sources import Constant, Iota, Sizes
+from planish.ops.windows import Sliding
+
+__all__ = [
+    "ArgReduce",
+    "Attention",
+    "Broadcast",
+    "Cast",
+    "Concat",
+    "Constant",
+    "Conv",
+    "CumSum",
+    "Elementwise",
+    "Gather",
+    "GatherElements",
+    "GatherND",
+    "GraphBuilder",
+    "Iota",
+    "Lstm",
+    "MatMul",
+    "Normalize",
+    "Pad",
+    "Pool",
+    "Reduce",
+    "Reshape",
+    "Sizes",
+    "Slice",
+    "Sliding",
+    "Softmax",
+    "Transpose",
+    "evaluate_graph",
+]
