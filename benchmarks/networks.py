@@ -73,7 +73,7 @@ def _image_classifier(model: nn.Module) -> Network:
 
 
 def _untrained_image_classifier(config: transformers.PreTrainedConfig) -> Network:
-    model = transformers.AutoModelForImageClassification.from_config(config)
+    model = transformers.AutoModelForImageClassification.from_config(config)  # type: ignore[no-untyped-call]
     calibrate_batch_norms(model, torch.randn(8, *IMAGE_SHAPE[1:]))
     return _image_classifier(model)
 
@@ -101,12 +101,12 @@ def lstm() -> Network:
 
 
 def mobilenetv2() -> Network:
-    return _untrained_image_classifier(transformers.MobileNetV2Config(num_labels=1000))
+    return _untrained_image_classifier(transformers.AutoConfig.for_model("mobilenet_v2", num_labels=1000))
 
 
 def resnet18() -> Network:
-    config = transformers.ResNetConfig(
-        layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], num_labels=1000
+    config = transformers.AutoConfig.for_model(
+        "resnet", layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], num_labels=1000
     )
     return _untrained_image_classifier(config)
 

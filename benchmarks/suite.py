@@ -24,6 +24,7 @@ MODELS = (
     "whisper_enc",
     "gpt2",
 )
+TRANSFORMERS = ("minilm", "distilbert", "vit", "whisper_enc", "gpt2")
 PROJECT_ROOT = Path(__file__).parent.parent
 
 
