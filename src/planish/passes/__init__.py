@@ -1,0 +1,33 @@
+"""Rewrites of the Graph form, and the order in which they run.
+
+Across every pass, a value that keeps its name keeps its contents.
+"""
+
+from collections.abc import Callable
+
+from planish.ir.graph import Graph
+from planish.passes.affine import fold_scales_and_shifts
+from planish.passes.attention import recognise_attention
+from planish.passes.concats import flatten_concats
+from planish.passes.dead_code import remove_dead_code
+from planish.passes.epilogues import hoist_epilogues
+from planish.passes.gelu import recognise_gelu
+from planish.passes.norms import recognise_norms
+from planish.passes.siblings import merge_sibling_products
+from planish.passes.simplification import simplify
+from planish.passes.softmax import recognise_softmax
+
+PASSES: tuple[Callable[[Graph], Graph], ...] = (
+    remove_dead_code,
+    simplify,
+    flatten_concats,
+    recognise_softmax,
+    recognise_norms,
+    recognise_gelu,
+    recognise_attention,
+    hoist_epilogues,
+    fold_scales_and_shifts,
+    merge_sibling_products,
+)
+
+__all__ = ["PASSES"]
