@@ -1,5 +1,16 @@
 """What the compiler knows about the machines it writes code for."""
 
-from planish.targets.cpu import Target, host_features, target, target_names
+from planish.targets.cpu import Target, as_target, missing_features, runs_here, target, target_names
+from planish.targets.host import host_architecture, host_features, usable_cores
 
-__all__ = ["Target", "host_features", "target", "target_names"]
+__all__ = [
+    "Target",
+    "as_target",
+    "host_architecture",
+    "host_features",
+    "missing_features",
+    "runs_here",
+    "target",
+    "target_names",
+    "usable_cores",
+]

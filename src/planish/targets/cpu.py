@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from planish.errors import PlanishError
+from planish.targets import host
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Target:
 _V3 = ("avx", "avx2", "fma", "f16c", "bmi2")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _KIB = 1024
+# Best first: "cpu" is the first that the host runs.
 _TARGETS = {
     t.name: t
     for t in (
@@ -38,9 +43,33 @@ def target_names() -> tuple[str, ...]:
     return ("cpu", *_TARGETS)
 
 
-def host_features() -> frozenset[str]:
-    return frozenset(_V3)
+def missing_features(features: Iterable[str]) -> tuple[str, ...]:
+    """Those of the features that this machine's CPU lacks."""
+    return tuple(feature for feature in features if feature not in host.host_features())
 
 
-def target(name: str = "cpu") -> Target:
-    return _TARGETS["x86-64-v3" if name == "cpu" else name]
+def runs_here(machine: Target) -> bool:
+    return machine.architecture in ("any", host.host_architecture()) and not missing_features(
+        machine.features
+    )
+
+
+def target(name: str = "cpu", *, max_buffers: int | None = None) -> Target:
+    """The target of that name; "cpu" is the best one that this machine runs, with its own cache sizes.
+
+    `max_buffers` limits how many tensors one kernel may take.
+    """
+    if not isinstance(name, str) or name not in target_names():
+        raise PlanishError(f"there is no target {name!r}", f"choose one of {', '.join(target_names())}")
+    if max_buffers is not None and (type(max_buffers) is not int or max_buffers < 2):
+        raise PlanishError(f"max_buffers must be an integer of at least 2, not {max_buffers!r}")
+    if name != "cpu":
+        return replace(_TARGETS[name], max_buffers=max_buffers)
+    best = next(filter(runs_here, _TARGETS.values()))
+    l1, l2 = host.cache_bytes()
+    return replace(best, l1_bytes=l1 or best.l1_bytes, l2_bytes=l2 or best.l2_bytes, max_buffers=max_buffers)
+
+
+def as_target(choice: str | Target) -> Target:
+    """What a `target=` option means."""
+    return choice if isinstance(choice, Target) else target(choice)
