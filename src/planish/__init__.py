@@ -1,1 +1,11 @@
-"""Planish compiles trained neural networks into native code."""
+"""Planish compiles trained neural networks into native code.
+
+Only the names here are public. Every other module is internal, and may change in any release.
+"""
+
+from planish.errors import PlanishError
+from planish.module import Module, compile, load
+from planish.targets import Target, target
+
+__all__ = ["Module", "PlanishError", "Target", "compile", "load", "target"]
+__version__ = "0.1.0"

@@ -33,6 +33,8 @@ class Interface:
     kernels: tuple[KernelInfo, ...]
     # For an integer input whose elements index a table: the length of the shortest such table.
     index_limits: tuple[tuple[str, Size], ...] = ()
+    # Names that the source model lists as inputs but that have an initializer, and so are constants.
+    constant_inputs: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

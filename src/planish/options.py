@@ -1,0 +1,85 @@
+"""Checks of the options that users pass, made before any slow work starts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TypeAlias
+
+import numpy as np
+
+from planish.errors import PlanishError
+from planish.runtime.support import MAX_THREADS
+from planish.targets import Target, as_target, usable_cores
+
+Shapes: TypeAlias = Mapping[str, Sequence[int]]
+Dims: TypeAlias = Mapping[str, int | tuple[int, int | None]]
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    """The options of `planish.compile` that decide the code."""
+
+    target: Target
+    shapes: dict[str, tuple[int, ...]] | None
+    dims: dict[str, int | tuple[int, int | None]] | None
+    fast_algorithms: bool
+    max_fused_ops: int | None
+
+
+def compile_options(
+    target: str | Target = "cpu",
+    shapes: Shapes | None = None,
+    dims: Dims | None = None,
+    fast_algorithms: bool = True,
+    max_fused_ops: int | None = None,
+) -> CompileOptions:
+    if not isinstance(fast_algorithms, bool | np.bool_):
+        raise PlanishError(f"fast_algorithms must be True or False, not {fast_algorithms!r}")
+    return CompileOptions(
+        as_target(target),
+        {name: _shape(name, shape) for name, shape in _named("shapes", shapes, "{'x': (1, 3)}").items()}
+        or None,
+        {name: _dim(name, dim) for name, dim in _named("dims", dims, "{'batch': 1}").items()} or None,
+        bool(fast_algorithms),
+        None if max_fused_ops is None else _integer("max_fused_ops", max_fused_ops, 1),
+    )
+
+
+def thread_count(threads: object) -> int:
+    if threads is None:
+        return min(usable_cores(), MAX_THREADS)
+    return min(_integer("threads", threads, 1), MAX_THREADS)
+
+
+def _integer(what: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise PlanishError(f"{what} must be an integer of at least {least}, not {value!r}")
+    return int(value)
+
+
+def _named(option: str, value: object, example: str) -> Mapping[str, object]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
+        raise PlanishError(
+            f"{option} must be a dict with names for keys, not {value!r}", f"write {option}={example}"
+        )
+    return value
+
+
+def _shape(name: str, shape: object) -> tuple[int, ...]:
+    sizes = shape.tolist() if isinstance(shape, np.ndarray) else shape
+    if not isinstance(sizes, tuple | list):
+        raise PlanishError(f"shapes[{name!r}] must be a tuple of integers, not {shape!r}")
+    return tuple(_integer(f"each size in shapes[{name!r}]", size, 0) for size in sizes)
+
+
+def _dim(name: str, dim: object) -> int | tuple[int, int | None]:
+    if not isinstance(dim, tuple | list):
+        return _integer(f"dims[{name!r}]", dim, 0)
+    if len(dim) != 2:
+        raise PlanishError(f"dims[{name!r}] must be an integer or a pair (low, high), not {dim!r}")
+    low = _integer(f"the low end of dims[{name!r}]", dim[0], 0)
+    return low, None if dim[1] is None else _integer(f"the high end of dims[{name!r}]", dim[1], low)

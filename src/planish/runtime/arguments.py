@@ -1,0 +1,198 @@
+"""Inputs and `out=` arrays as people pass them, turned into what compiled code reads and writes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from planish.errors import PlanishError
+from planish.ir.dtype import Array, DType
+from planish.ir.program import Interface
+from planish.ir.tensor import Value
+from planish.runtime.memory import out_of_memory, require_room
+
+_OVERLAP_EFFORT: Any = 10_000  # NumPy's stubs allow only its two named levels.
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    quoted = [repr(name) for name in names]
+    return ", ".join(quoted[:most]) + (f" and {len(quoted) - most} more" if len(quoted) > most else "")
+
+
+def by_name(interface: Interface, given: object) -> list[object]:
+    """The arguments of `Module.run`, in the model's order."""
+    names = [value.name for value in interface.inputs]
+    if not isinstance(given, Mapping):
+        raise PlanishError(
+            f"run takes a dict from input names to arrays, not {type(given).__name__}",
+            f"{_names_hint('input', names)}; to pass them by position, call the module itself",
+        )
+    check_input_names(interface, given)
+    if missing := [name for name in names if name not in given]:
+        subject = f"input {listed(missing)} is" if len(missing) == 1 else f"inputs {listed(missing)} are"
+        raise PlanishError(f"{subject} missing", _names_hint("input", names))
+    return [given[name] for name in names]
+
+
+def check_input_names(interface: Interface, given: Iterable[object]) -> None:
+    names = dict.fromkeys(value.name for value in interface.inputs)
+    for name in given:
+        if name in names:
+            continue
+        if name in interface.constant_inputs:
+            raise PlanishError(
+                f"{name!r} is a constant, not an input: the model gives it an initializer",
+                "leave it out, or remove the initializer from the model to make it an input",
+            )
+        raise _unknown("input", name, list(names))
+
+
+def by_position(interface: Interface, given: Sequence[object]) -> Sequence[object]:
+    """The arguments of a call of the module."""
+    if any(isinstance(item, Mapping) for item in given):
+        raise PlanishError("a module is called with arrays, by position", "pass a dict to module.run")
+    if len(given) != (count := len(interface.inputs)):
+        raise PlanishError(
+            f"the model takes {count} input{'' if count == 1 else 's'}, but the call has {len(given)}",
+            _names_hint("input", [value.name for value in interface.inputs]),
+        )
+    return given
+
+
+def as_array(value: Value, given: object) -> Array:
+    """The input as an array of any type and layout, without a copy where that is possible."""
+    if isinstance(given, np.ndarray):
+        return np.asarray(given)
+    if given is None:
+        raise PlanishError(f"input {value.name!r} is None, but the model takes {value.type}")
+    try:
+        return _from_dlpack(given) if hasattr(given, "__dlpack__") else np.asarray(given)
+    except (TypeError, ValueError, RuntimeError, BufferError, OverflowError) as error:
+        raise PlanishError(
+            f"cannot read input {value.name!r}, a {type(given).__name__}, as an array: {error}",
+            "pass a NumPy array, a dense tensor in the CPU's memory, or nested lists of equal lengths",
+        ) from None
+
+
+def convert(value: Value, array: Array) -> Array:
+    """The array, dense and aligned, with the input's element type. Only floats may be rounded."""
+    dtype = value.dtype.numpy
+    if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:
+        return array
+    nbytes, purpose = array.size * dtype.itemsize, f"a dense copy of input {value.name!r}"
+    require_room(nbytes, purpose)
+    if array.size == 0:
+        return np.empty(array.shape, dtype)
+    if array.dtype != dtype:
+        _check_elements(value, array)
+    try:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.array(array, dtype, order="C")
+    except MemoryError:
+        raise out_of_memory(nbytes, purpose) from None
+    except (TypeError, ValueError, OverflowError) as error:
+        raise PlanishError(f"cannot convert input {value.name!r} to {value.dtype}: {error}") from None
+
+
+def destinations(interface: Interface, shapes: Sequence[tuple[int, ...]], out: object) -> list[Array | None]:
+    """For each output, the array that `out=` gives for it, if any."""
+    names = [value.name for value in interface.outputs]
+    if out is None:
+        return [None] * len(names)
+    if not isinstance(out, Mapping):
+        raise PlanishError(
+            f"out takes a dict from output names to arrays, not {type(out).__name__}",
+            _names_hint("output", names),
+        )
+    checked: dict[str, Array] = {}
+    for name, array in out.items():
+        if name not in names:
+            raise _unknown("output", name, names)
+        position = names.index(name)
+        _check_destination(interface.outputs[position], shapes[position], array)
+        for other, earlier in checked.items():
+            if _overlap(array, earlier):
+                raise PlanishError(
+                    f"out[{name!r}] and out[{other!r}] share memory", "give each its own array"
+                )
+        checked[name] = array
+    # Of two outputs with one name, a dict of results shows the last.
+    return [checked.pop(name, None) for name in reversed(names)][::-1]
+
+
+def can_write_directly(array: Array, inputs: Sequence[Array]) -> bool:
+    dense = array.flags.c_contiguous and array.flags.aligned
+    return dense and not any(np.may_share_memory(array, item) for item in inputs)
+
+
+def _from_dlpack(tensor: Any) -> Array:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(tensor, torch.Tensor):
+        tensor = tensor.detach().resolve_neg()
+        if tensor.dtype == torch.bfloat16:  # NumPy's side of DLPack does not know the type.
+            return np.from_dlpack(tensor.view(torch.int16)).view(DType.BF16.numpy)
+    try:
+        return np.from_dlpack(tensor)
+    except (RuntimeError, BufferError):
+        if hasattr(tensor, "__array__"):
+            return np.asarray(tensor)
+        raise
+
+
+def _check_elements(value: Value, array: Array) -> None:
+    kind = array.dtype.kind
+    if kind == "O" and all(isinstance(item, int) for item in array.flat):
+        kind = "i"  # Python integers past 64 bits.
+    elif array.dtype.name.startswith(("bfloat", "float")):
+        kind = "f"
+    mismatch = f"input {value.name!r} holds {array.dtype.name} values, but the model takes {value.dtype}"
+    if kind not in "biuf":
+        raise PlanishError(mismatch, "pass an array of real numbers")
+    if value.dtype.is_float or kind == "b":
+        return
+    if kind == "f":
+        raise PlanishError(
+            mismatch, f"floats are not truncated silently; if that is meant, pass x.astype('{value.dtype}')"
+        )
+    for extreme in (int(array.min()), int(array.max())):
+        if not value.dtype.lowest <= extreme <= value.dtype.highest:
+            raise PlanishError(
+                f"input {value.name!r} holds {extreme}, which does not fit the model's {value.dtype} "
+                f"({value.dtype.lowest} to {value.dtype.highest})"
+            )
+
+
+def _check_destination(value: Value, shape: tuple[int, ...], array: object) -> None:
+    subject, hint = f"out[{value.name!r}]", f"pass np.empty({shape}, '{value.dtype}')"
+    if not isinstance(array, np.ndarray):
+        raise PlanishError(f"{subject} must be a NumPy array, not {type(array).__name__}", hint)
+    if array.dtype != value.dtype.numpy:
+        raise PlanishError(f"{subject} has the type {array.dtype}, but the output is {value.dtype}", hint)
+    if array.shape != shape:
+        raise PlanishError(f"{subject} has shape {array.shape}, but the output has shape {shape}", hint)
+    if not array.flags.writeable:
+        raise PlanishError(f"{subject} is read-only", hint)
+
+
+def _overlap(first: Array, second: Array) -> bool:
+    try:
+        return bool(np.shares_memory(first, second, max_work=_OVERLAP_EFFORT))
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _names_hint(kind: str, names: Sequence[str]) -> str:
+    if not names:
+        return f"the model has no {kind}s"
+    return f"the model's {kind}{' is' if len(names) == 1 else 's are'} {listed(names)}"
+
+
+def _unknown(kind: str, name: object, names: Sequence[str]) -> PlanishError:
+    import difflib
+
+    close = difflib.get_close_matches(str(name), names, n=1) if len(names) > 1 else []
+    guess = f"did you mean {close[0]!r}? " if close else ""
+    return PlanishError(f"the model has no {kind} named {name!r}", guess + _names_hint(kind, names))

@@ -1,0 +1,119 @@
+"""An `Interface` as JSON. Saved modules freeze this form; docs/formats.md describes it."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from planish.ir.dtype import DType
+from planish.ir.program import Interface, KernelInfo
+from planish.ir.size import Atom, Maximum, Minimum, Quotient, Remainder, Size, Sum, Symbol, symbols
+from planish.ir.tensor import Assumption, Value
+
+T = TypeVar("T")
+
+_BINARY = {"quotient": Quotient, "remainder": Remainder, "minimum": Minimum, "maximum": Maximum}
+_BINARY_NAMES: dict[type, str] = {kind: name for name, kind in _BINARY.items()}
+
+
+def expect(item: object, kind: type[T]) -> T:
+    if not isinstance(item, kind):
+        raise ValueError(f"expected {kind.__name__}, found {type(item).__name__}")
+    return item
+
+
+def encode(interface: Interface) -> dict[str, Any]:
+    table: list[Any] = []
+    places: dict[Size, int] = {}
+
+    def size(item: Size) -> int | list[int]:
+        """An integer as itself; anything else as `[place in the table]`, so shared parts are written once."""
+        if isinstance(item, int):
+            return item
+        if item not in places:
+            if isinstance(item, Symbol):
+                row = ["symbol", item.name, item.low, None if item.high is None else size(item.high)]
+            elif isinstance(item, Sum):
+                row = ["sum", *([factor, *map(size, monomial)] for monomial, factor in item.items)]
+            else:
+                row = [_BINARY_NAMES[type(item)], *map(size, item.parts)]
+            places[item] = len(table)
+            table.append(row)
+        return [places[item]]
+
+    def tensor(value: Value) -> dict[str, Any]:
+        return {"name": value.name, "dtype": value.dtype.value, "shape": [*map(size, value.shape)]}
+
+    return {
+        "sizes": table,
+        "inputs": [*map(tensor, interface.inputs)],
+        "outputs": [*map(tensor, interface.outputs)],
+        "symbols": [*map(size, interface.symbols)],
+        "assumptions": [
+            {"left": size(item.left), "right": size(item.right), "equal": item.equal, "reason": item.reason}
+            for item in interface.assumptions
+        ],
+        "arena_bytes": size(interface.arena_bytes),
+        "scratch_bytes": size(interface.scratch_bytes),
+        "kernels": [{"name": k.name, "buffers": k.buffers, "origins": k.origins} for k in interface.kernels],
+        "index_limits": [[name, size(limit)] for name, limit in interface.index_limits],
+        "constant_inputs": interface.constant_inputs,
+    }
+
+
+def decode(data: Any) -> Interface:
+    """The inverse of `encode`. Malformed data raises ValueError, TypeError or LookupError."""
+    table: list[Size] = []
+
+    def size(item: Any) -> Size:
+        return item if isinstance(item, int) else table[expect(item, list)[0]]
+
+    def tensor(item: Any) -> Value:
+        return Value(expect(item["name"], str), DType(item["dtype"]), tuple(map(size, item["shape"])))
+
+    def names(items: Any) -> tuple[str, ...]:
+        return tuple(expect(name, str) for name in items)
+
+    # Built as they were written, not simplified again: the code was compiled against exactly these.
+    for kind, *parts in data["sizes"]:
+        if kind == "symbol":
+            name, low, high = parts
+            table.append(Symbol(expect(name, str), expect(low, int), None if high is None else size(high)))
+        elif kind == "sum":
+            items = [(tuple(expect(size(x), Atom) for x in atoms), expect(n, int)) for n, *atoms in parts]
+            table.append(Sum(tuple(items)))
+        else:
+            left, right = parts
+            table.append(_BINARY[kind](size(left), size(right)))
+
+    interface = Interface(
+        inputs=tuple(map(tensor, data["inputs"])),
+        outputs=tuple(map(tensor, data["outputs"])),
+        symbols=tuple(expect(size(item), Symbol) for item in data["symbols"]),
+        assumptions=tuple(
+            Assumption(
+                size(item["left"]), size(item["right"]), bool(item["equal"]), expect(item["reason"], str)
+            )
+            for item in data["assumptions"]
+        ),
+        arena_bytes=size(data["arena_bytes"]),
+        scratch_bytes=size(data["scratch_bytes"]),
+        kernels=tuple(
+            KernelInfo(expect(item["name"], str), expect(item["buffers"], int), names(item["origins"]))
+            for item in data["kernels"]
+        ),
+        index_limits=tuple((expect(name, str), size(limit)) for name, limit in data["index_limits"]),
+        constant_inputs=names(data["constant_inputs"]),
+    )
+    _verify(interface, table)
+    return interface
+
+
+def _verify(interface: Interface, sizes: list[Size]) -> None:
+    """What the launcher relies on: the inputs' dimensions are lengths or symbols, and give every symbol."""
+    dimensions = [size for value in interface.inputs for size in value.shape]
+    if any(size < 0 if isinstance(size, int) else not isinstance(size, Symbol) for size in dimensions):
+        raise ValueError("an input's dimension is neither a length nor a symbol")
+    given = {size.name for size in dimensions if isinstance(size, Symbol)}
+    used = {symbol.name for size in sizes for symbol in symbols(size)}
+    if not given == used == {symbol.name for symbol in interface.symbols}:
+        raise ValueError("the symbols are not those of the inputs")

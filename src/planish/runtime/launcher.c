@@ -1,0 +1,270 @@
+/* The quick way from Python into a model, for calls that need no conversion, no new plan and no error.
+ * For anything else it returns None, having changed nothing, and executable.py takes the call.
+ *
+ * It uses CPython's stable ABI and NumPy 2's, declared here by hand: it builds without their headers and links
+ * against neither, so one binary serves every Python. launcher.py holds the other half of this contract. */
+#include <stdbool.h>
+#include <string.h>
+
+#include "planish_context.h"
+
+#define PUBLIC __attribute__((visibility("default")))
+
+/* Raise this with any change to `model`, `port`, `plan` or the public functions. */
+PUBLIC const int32_t planish_launcher_version = 1;
+
+typedef struct object {
+    intptr_t references;
+    struct object *type;
+} object;
+
+typedef struct array {
+    object head;
+    char *data;
+    int rank;
+    intptr_t *shape, *strides;
+    object *base, *dtype;
+    int flags;
+} array;
+
+enum { CONTIGUOUS = 0x1, ALIGNED = 0x100, WRITEABLE = 0x400, EQUALS = 2, FASTCALL = 0x80 };
+enum { LINE = 64, ALIGN_OUTPUTS_FROM = 1 << 16 };
+
+#define FUNCTIONS(X)                                                                                     \
+    X(void, Py_IncRef, (void *))                                                                         \
+    X(void, Py_DecRef, (void *))                                                                         \
+    X(void, PyErr_Clear, (void))                                                                         \
+    X(void *, PyEval_SaveThread, (void))                                                                 \
+    X(void, PyEval_RestoreThread, (void *))                                                              \
+    X(char *, PyBytes_AsString, (object *))                                                              \
+    X(object *, PyBytes_FromStringAndSize, (const void *, intptr_t))                                     \
+    X(object *, PyCFunction_NewEx, (void *, object *, object *))                                         \
+    X(object *, PyDict_New, (void))                                                                      \
+    X(intptr_t, PyDict_Size, (object *))                                                                 \
+    X(void *, PyDict_GetItem, (object *, object *))                                                      \
+    X(int, PyDict_SetItem, (object *, object *, void *))                                                 \
+    X(intptr_t, PyList_Size, (object *))                                                                 \
+    X(void *, PyList_GetItem, (object *, intptr_t))                                                      \
+    X(int, PyList_SetSlice, (object *, intptr_t, intptr_t, object *))                                    \
+    X(int, PyList_Append, (object *, void *))                                                            \
+    X(object *, PyTuple_New, (intptr_t))                                                                 \
+    X(intptr_t, PyTuple_Size, (object *))                                                                \
+    X(void *, PyTuple_GetItem, (object *, intptr_t))                                                     \
+    X(int, PyTuple_SetItem, (object *, intptr_t, void *))                                                \
+    X(int, PyObject_RichCompareBool, (object *, object *, int))                                          \
+    X(object *, PyObject_CallFunction, (object *, const char *, ...))                                    \
+    X(array *, PyArray_NewFromDescr,                                                                     \
+      (object *, object *, int, const void *, const void *, void *, int, object *))                      \
+    X(int, PyArray_SetBaseObject, (array *, array *))
+
+#define DECLARE(result, name, parameters) static result(*name) parameters;
+FUNCTIONS(DECLARE)
+static object *none, *dict_type, *array_type, *byte_dtype;
+
+typedef struct port {
+    object *name, *dtype;
+    int64_t element_bytes, rank;
+} port;
+
+/* The function's `self` is a tuple: these bytes, then everything that they point to. */
+typedef struct model {
+    int32_t (*entry)(planish_context *);
+    planish_parallel_for parallel_for;
+    const void *weights;
+    int64_t workers, inputs, outputs, symbols;
+    object *plans; /* dict: the sizes, as bytes, to a `plan` */
+    object *idle;  /* list of workspaces, as arrays of bytes */
+    object *fail;  /* raises, given the fields of a planish_error */
+    port ports[];  /* inputs, then outputs; then the inputs' dimensions, with symbol i as -1 - i */
+} model;
+
+typedef struct plan {
+    int64_t workspace_bytes;
+    int64_t shapes[]; /* the outputs' dimensions */
+} plan;
+
+static object *decline(void) {
+    PyErr_Clear();
+    Py_IncRef(none);
+    return none;
+}
+
+static bool suits(const array *given, const port *wanted, int flags) {
+    return given && given->head.type == array_type && given->rank == wanted->rank &&
+           (given->flags & flags) == flags &&
+           (given->dtype == wanted->dtype || PyObject_RichCompareBool(given->dtype, wanted->dtype, EQUALS) == 1);
+}
+
+static intptr_t bytes_of(const intptr_t *shape, const port *port) {
+    intptr_t bytes = port->element_bytes;
+    for (int axis = 0; axis < port->rank; axis++) bytes *= shape[axis];
+    return bytes;
+}
+
+/* Takes a reference to each input, and finds the symbols' values. */
+static bool take_inputs(const model *model, object *given, bool named, array **held, int64_t *sizes) {
+    if (named && given->type != dict_type) return false;
+    if ((named ? PyDict_Size(given) : PyTuple_Size(given)) != model->inputs) return false;
+    for (int64_t i = 0; i < model->symbols; i++) sizes[i] = -1;
+    const int64_t *dimension = (const int64_t *)(model->ports + model->inputs + model->outputs);
+    for (int64_t i = 0; i < model->inputs; i++) {
+        array *input = named ? PyDict_GetItem(given, model->ports[i].name) : PyTuple_GetItem(given, i);
+        Py_IncRef(held[i] = input);
+        if (!suits(input, &model->ports[i], CONTIGUOUS | ALIGNED)) return false;
+        for (int axis = 0; axis < input->rank; axis++) {
+            int64_t wanted = *dimension++;
+            if (wanted < 0) {
+                int64_t *size = &sizes[-1 - wanted];
+                wanted = *size = *size < 0 ? input->shape[axis] : *size;
+            }
+            if (input->shape[axis] != wanted) return false;
+        }
+    }
+    return true;
+}
+
+static array *new_array(object *dtype, int64_t rank, const intptr_t *shape, void *data) {
+    Py_IncRef(dtype); /* the call below keeps it */
+    return PyArray_NewFromDescr(array_type, dtype, (int)rank, shape, NULL, data, data ? WRITEABLE : 0, NULL);
+}
+
+/* NumPy aligns to 16 bytes only, which would make many vector stores straddle two cache lines. */
+static array *new_output(const port *port, const intptr_t *shape) {
+    intptr_t padded = bytes_of(shape, port) + LINE;
+    if (padded < ALIGN_OUTPUTS_FROM + LINE) return new_array(port->dtype, port->rank, shape, NULL);
+    array *block = new_array(byte_dtype, 1, &padded, NULL);
+    if (!block) return NULL;
+    array *view = new_array(port->dtype, port->rank, shape, block->data + -(uintptr_t)block->data % LINE);
+    if (!view) Py_DecRef(block);
+    if (!view || !PyArray_SetBaseObject(view, block)) return view;
+    Py_DecRef(view);
+    return NULL;
+}
+
+static bool overlaps_earlier(const model *model, array **held, int64_t which) {
+    uintptr_t begin = (uintptr_t)held[which]->data;
+    uintptr_t end = begin + bytes_of(held[which]->shape, &model->ports[which]);
+    for (int64_t i = 0; i < which; i++) {
+        uintptr_t other = (uintptr_t)held[i]->data;
+        if (other < end && begin < other + bytes_of(held[i]->shape, &model->ports[i])) return true;
+    }
+    return false;
+}
+
+/* Takes a reference to each output: the one in `out`, or a new array. */
+static bool take_outputs(const model *model, const plan *plan, object *out, array **held) {
+    if (out != none && out->type != dict_type) return false;
+    intptr_t unused = out == none ? 0 : PyDict_Size(out);
+    const intptr_t *shape = (const intptr_t *)plan->shapes;
+    for (int64_t i = model->inputs; i < model->inputs + model->outputs; i++) {
+        const port *port = &model->ports[i];
+        array *given = out == none ? NULL : PyDict_GetItem(out, port->name);
+        if (given) {
+            Py_IncRef(held[i] = given);
+            unused--;
+            if (!suits(given, port, CONTIGUOUS | ALIGNED | WRITEABLE)) return false;
+            if (port->rank && memcmp(given->shape, shape, port->rank * sizeof *shape)) return false;
+            if (overlaps_earlier(model, held, i)) return false;
+        } else if (!(held[i] = new_output(port, shape))) {
+            return false;
+        }
+        shape += port->rank;
+    }
+    return unused == 0;
+}
+
+/* The GIL makes this atomic. */
+static array *take_workspace(const model *model, int64_t bytes) {
+    intptr_t count = PyList_Size(model->idle);
+    array *workspace = count ? PyList_GetItem(model->idle, count - 1) : NULL;
+    if (!workspace || workspace->shape[0] < bytes) return NULL;
+    Py_IncRef(workspace);
+    if (!PyList_SetSlice(model->idle, count - 1, count, NULL)) return workspace;
+    Py_DecRef(workspace);
+    return NULL;
+}
+
+static object *results(const model *model, array **outputs, bool named) {
+    if (!named && model->outputs == 1) {
+        Py_IncRef(outputs[0]);
+        return &outputs[0]->head;
+    }
+    object *all = named ? PyDict_New() : PyTuple_New(model->outputs);
+    for (int64_t i = 0; all && i < model->outputs; i++) {
+        if (!named) Py_IncRef(outputs[i]);
+        if (named ? PyDict_SetItem(all, model->ports[model->inputs + i].name, outputs[i])
+                  : PyTuple_SetItem(all, i, outputs[i])) {
+            Py_DecRef(all);
+            return NULL;
+        }
+    }
+    return all;
+}
+
+static object *enter(const model *model, array **held, int64_t *sizes, array *workspace, bool named) {
+    void *data[model->inputs + model->outputs + 1];
+    for (int64_t i = 0; i < model->inputs + model->outputs; i++) data[i] = held[i]->data;
+    planish_context context = {
+        .bytes = sizeof context,
+        .version = PLANISH_CONTEXT_VERSION,
+        .inputs = (const void *const *)data,
+        .outputs = data + model->inputs,
+        .sizes = sizes,
+        .weights = model->weights,
+        .workspace = workspace->data,
+        .workspace_bytes = workspace->shape[0],
+        .parallel_for = model->parallel_for,
+        .workers = (int32_t)model->workers,
+    };
+    void *thread = PyEval_SaveThread();
+    int32_t code = model->entry(&context);
+    PyEval_RestoreThread(thread);
+    if (PyList_Append(model->idle, workspace)) return NULL;
+    if (code == PLANISH_OK) return results(model, held + model->inputs, named);
+    return PyObject_CallFunction(model->fail, "iiLL", (int)code, (int)context.error.where,
+                                 (long long)context.error.value, (long long)context.error.limit);
+}
+
+/* launch(dict, out) returns a dict. launch(tuple) returns one array or a tuple. */
+static object *launch(object *self, object *const *arguments, intptr_t count) {
+    if (count != 1 && count != 2) return decline();
+    const model *model = (const void *)PyBytes_AsString(PyTuple_GetItem(self, 0));
+    bool named = count == 2;
+    int64_t sizes[model->symbols + 1];
+    array *held[model->inputs + model->outputs + 1], *workspace = NULL;
+    memset(held, 0, sizeof held);
+    object *key = NULL, *found = NULL, *result = NULL;
+
+    if (take_inputs(model, arguments[0], named, held, sizes))
+        key = PyBytes_FromStringAndSize(sizes, model->symbols * sizeof *sizes);
+    if (key) Py_IncRef(found = PyDict_GetItem(model->plans, key));
+    const plan *plan = found ? (const void *)PyBytes_AsString(found) : NULL;
+    if (plan && take_outputs(model, plan, named ? arguments[1] : none, held))
+        workspace = take_workspace(model, plan->workspace_bytes);
+    result = workspace ? enter(model, held, sizes, workspace, named) : decline();
+
+    for (int64_t i = 0; i < model->inputs + model->outputs; i++) Py_DecRef(held[i]);
+    Py_DecRef(workspace);
+    Py_DecRef(found);
+    Py_DecRef(key);
+    return result;
+}
+
+/* Finds what it needs of Python and NumPy by name. Returns whether everything was there. */
+PUBLIC int32_t planish_launcher_connect(void *(*find)(const char *)) {
+#define FIND(result, name, parameters) \
+    if (!(name = (result(*) parameters)find(#name))) return 0;
+    FUNCTIONS(FIND)
+    return (none = find("None")) && (dict_type = find("dict")) && (array_type = find("ndarray")) &&
+           (byte_dtype = find("uint8"));
+}
+
+PUBLIC object *planish_launcher_new(object *self) {
+    static struct {
+        const char *name;
+        object *(*function)(object *, object *const *, intptr_t);
+        int flags;
+        const char *documentation;
+    } method = {"launch", launch, FASTCALL, NULL};
+    return PyCFunction_NewEx(&method, self, NULL);
+}

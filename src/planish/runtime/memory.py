@@ -1,0 +1,78 @@
+"""Aligned memory for weights, workspaces and outputs."""
+
+from __future__ import annotations
+
+import math
+import mmap
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from planish.errors import PlanishError
+from planish.ir.dtype import Array
+from planish.ir.program import ALIGNMENT, Weights
+from planish.targets.host import memory_bytes
+
+_HUGE_PAGE = 2 << 20
+_HUGE_PAGES_FROM = 512 << 10
+_ALIGN_OUTPUTS_FROM = 1 << 16  # As in launcher.c.
+
+
+def describe_bytes(count: int) -> str:
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if count >> power:
+            return f"{count / 2**power:,.1f} {unit}" if count < 2**80 else "an astronomical number of bytes"
+    return f"{count} bytes"
+
+
+def require_room(nbytes: int, purpose: str) -> None:
+    """Refuse what cannot fit. The system would grant it, and kill the process once it was used."""
+    if nbytes > memory_bytes():
+        raise PlanishError(
+            f"{purpose} would take {describe_bytes(nbytes)}, "
+            f"but this machine has {describe_bytes(memory_bytes())} of memory"
+        )
+
+
+def allocate(nbytes: int, purpose: str) -> Array:
+    """Zeroed bytes that go straight back to the system when freed; in huge pages if there are many."""
+    require_room(nbytes, purpose)
+    huge = nbytes >= _HUGE_PAGES_FROM and hasattr(mmap, "MADV_HUGEPAGE")
+    step = _HUGE_PAGE if huge else ALIGNMENT
+    try:
+        # Private, so that a forked child's runs do not write into its parent's workspace.
+        pages = mmap.mmap(-1, nbytes + -nbytes % step + step, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, MemoryError):
+        raise out_of_memory(nbytes, purpose) from None
+    if huge:
+        with suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return _aligned(np.frombuffer(pages, np.uint8), nbytes, step)
+
+
+def new_output(shape: tuple[int, ...], dtype: np.dtype[Any], purpose: str) -> Array:
+    """An uninitialised array for the caller to keep."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    try:
+        if nbytes < _ALIGN_OUTPUTS_FROM:
+            return np.empty(shape, dtype)
+        return _aligned(np.empty(nbytes + ALIGNMENT, np.uint8), nbytes, ALIGNMENT).view(dtype).reshape(shape)
+    except MemoryError:
+        raise out_of_memory(nbytes, purpose) from None
+
+
+def place_weights(weights: Weights) -> Array:
+    block = allocate(weights.nbytes, "the weights")
+    for offset, piece in weights.pieces:
+        np.ndarray(piece.shape, piece.dtype.newbyteorder("="), block.data, offset)[...] = piece
+    return block
+
+
+def out_of_memory(nbytes: int, purpose: str) -> PlanishError:
+    return PlanishError(f"out of memory: the system refused {describe_bytes(nbytes)} for {purpose}")
+
+
+def _aligned(block: Array, nbytes: int, step: int) -> Array:
+    start = -block.ctypes.data % step
+    return block[start:][:nbytes]

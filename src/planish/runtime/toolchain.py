@@ -1,0 +1,155 @@
+"""Finds the C compiler and turns sources into a shared library."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from planish.errors import PlanishError
+from planish.runtime import cache
+from planish.targets import Target, host_architecture, usable_cores
+
+C_FLAGS = (
+    "-O2",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+    "-fwrapv",
+    "-fPIC",
+    "-fvisibility=hidden",
+)
+LINK_FLAGS = ("-shared", "-pthread", "-lm")
+
+_LIBRARY = "planish.so"
+_LOG_LINES = 20
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]  # An absolute path, then any arguments.
+
+    def identity(self) -> list[object]:
+        """What tells this compiler from another, or from its next version, found without running it."""
+        facts: list[object] = [*self.command]
+        for program in filter(None, map(shutil.which, self.command)):  # Several, in `ccache gcc`.
+            status = os.stat(program)
+            facts += [os.path.realpath(program), status.st_size, status.st_mtime_ns]
+        return facts
+
+    def __str__(self) -> str:
+        return shlex.join(self.command)
+
+
+def find_compiler() -> Compiler:
+    if chosen := os.environ.get("CC", "").strip():
+        try:
+            words = [chosen] if shutil.which(chosen) else shlex.split(chosen)
+        except ValueError as error:
+            raise PlanishError(f"cannot read CC={chosen!r}: {error}") from None
+        if not (program := shutil.which(words[0])):
+            raise PlanishError(
+                f"CC names the C compiler {words[0]!r}, but there is no such program",
+                "correct CC, or unset it to use the system's compiler or that of 'planish[zig]'",
+            )
+        return Compiler((os.path.abspath(program), *words[1:]))
+    for name in ("cc", "gcc", "clang"):
+        if program := shutil.which(name):
+            return Compiler((os.path.abspath(program),))
+    if (zig := importlib.util.find_spec("ziglang")) and zig.origin:
+        # Left alone, zig uses every feature of the machine that it runs on.
+        return Compiler((str(Path(zig.origin).with_name("zig")), "cc", "-mcpu=baseline"))
+    raise PlanishError(
+        "compiling a model needs a C compiler, and none was found",
+        "install gcc or clang, name one in CC, or run: pip install 'planish[zig]'",
+    )
+
+
+def build_library(sources: Sequence[tuple[str, str]], target: Target) -> bytes:
+    """The shared library made of the sources' `.c` files. If it is in the cache, no process is started."""
+    compiler = find_compiler()
+    flags = (*C_FLAGS, *target.flags)
+    machine = os.uname().sysname, host_architecture(), target.architecture, target.features
+    key = cache.key_of(sorted(sources), compiler.identity(), flags, LINK_FLAGS, machine)
+    if (code := cache.read(key)) is not None:
+        return code
+    try:
+        with tempfile.TemporaryDirectory(prefix="planish-", ignore_cleanup_errors=True) as folder:
+            if target.architecture not in ("any", host_architecture()):
+                _require_cross_compiler(compiler, target, Path(folder))
+            code = _build(compiler, flags, sources, Path(folder))
+    except OSError as error:
+        raise PlanishError(
+            f"cannot build with {compiler}: {error}", "check CC, and that TMPDIR is writable and has room"
+        ) from None
+    cache.write(key, code)
+    return code
+
+
+def _build(
+    compiler: Compiler, flags: Sequence[str], sources: Sequence[tuple[str, str]], folder: Path
+) -> bytes:
+    for name, text in sources:
+        (folder / name).write_text(text, encoding="utf-8")
+    # Longest first, so that no core is left with a long file at the end.
+    units = [name for name, _ in sorted(sources, key=lambda source: -len(source[1])) if name.endswith(".c")]
+    _run_all(compiler, [(*flags, "-c", unit, "-o", f"{unit}.o") for unit in units], folder)
+    _run_all(compiler, [(*(f"{unit}.o" for unit in units), "-o", _LIBRARY, *LINK_FLAGS)], folder)
+    return (folder / _LIBRARY).read_bytes()
+
+
+def _require_cross_compiler(compiler: Compiler, target: Target, folder: Path) -> None:
+    (folder / "probe.c").write_text(f"#ifndef __{target.architecture}__\n#error\n#endif\n")
+    try:
+        _run_all(compiler, [("-E", "probe.c")], folder)
+    except PlanishError:
+        raise PlanishError(
+            f"target {target.name!r} needs a C compiler for {target.architecture}, and {compiler} is not one",
+            f"name a cross-compiler, as in CC={target.architecture}-linux-gnu-gcc",
+        ) from None
+
+
+def _run_all(compiler: Compiler, jobs: Sequence[Sequence[str]], folder: Path) -> None:
+    """Run the compiler once for each list of arguments, one process a core. A failure stops them all."""
+    waiting = list(enumerate(jobs))
+    running: dict[subprocess.Popen[bytes], Path] = {}
+    cores = usable_cores()
+    try:
+        while waiting or running:
+            while waiting and len(running) < cores:
+                number, arguments = waiting.pop(0)
+                log = folder / f"{number}.log"
+                with log.open("wb") as output:
+                    running[_start((*compiler.command, *arguments), folder, output.fileno())] = log
+            time.sleep(0.002)
+            for process in [process for process in running if process.poll() is not None]:
+                log = running.pop(process)
+                if process.returncode:
+                    lines = log.read_text(errors="replace").splitlines()[:_LOG_LINES]
+                    raise PlanishError(
+                        "\n".join(
+                            [f"the C compiler {compiler} failed with status {process.returncode}", *lines]
+                        ),
+                        "planish needs GCC or Clang and the C library's headers; CC chooses the compiler",
+                    )
+    finally:
+        for process in running:
+            with suppress(OSError):
+                os.killpg(process.pid, signal.SIGTERM)
+            process.wait()
+
+
+def _start(command: Sequence[str], folder: Path, output: int) -> subprocess.Popen[bytes]:
+    # In a process group of its own, so that stopping the driver also stops the programs that it runs.
+    return subprocess.Popen(
+        command, cwd=folder, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0
+    )
