@@ -1,0 +1,46 @@
+"""The `planish` command. Each subcommand has a module here."""
+
+from __future__ import annotations
+
+import io
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import planish
+from planish.cli import bench, compile, inspect, run, targets
+from planish.cli.terminal import EXIT_BAD_CALL, show_error
+from planish.errors import PlanishError
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for _command in (run.run, compile.compile, bench.bench, inspect.inspect, targets.targets):
+    app.command()(_command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"planish {planish.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _planish(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Compile trained neural networks into native code, and run them."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model's names need not suit the locale.
+    try:
+        app(arguments, prog_name="planish")
+    except PlanishError as error:
+        show_error(str(error))
+        sys.exit(EXIT_BAD_CALL)

@@ -1,0 +1,56 @@
+"""`planish compile`."""
+
+from __future__ import annotations
+
+import os
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from planish.cli import flags, terminal
+from planish.cli.models import SUFFIX, names_saved_module, open_image
+from planish.errors import PlanishError
+from planish.runtime.memory import describe_bytes
+from planish.runtime.saved import save_image
+
+
+def compile(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model, or hf://owner/repo/file.")],
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="Where to save it. [default: MODEL's name.planish]"
+        ),
+    ] = None,
+    target: flags.Target = "cpu",
+    shapes: flags.Shapes = None,
+    dims: flags.Dims = None,
+    fast_algorithms: flags.FastAlgorithms = True,
+    max_fused_ops: flags.MaxFusedOps = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Compile a model into a saved module, which runs without a compiler."""
+    options = flags.options_from(target, shapes, dims, fast_algorithms, max_fused_ops)
+    if names_saved_module(model):
+        raise PlanishError(f"{model!r} is already compiled", "give the original model")
+    path = output or Path(Path(model).stem + SUFFIX)
+    if os.path.realpath(path) == os.path.realpath(model):
+        raise PlanishError(f"the saved module would overwrite the model {model!r}", "give -o another name")
+
+    start = time.perf_counter()
+    with terminal.progress() as step:
+        image = open_image(model, options, step)
+        step("saving")
+        save_image(image, path)
+    seconds = time.perf_counter() - start
+
+    nbytes, kernels, name = path.stat().st_size, len(image.interface.kernels), options.target.name
+    if as_json:
+        terminal.show_json(
+            {"file": str(path), "bytes": nbytes, "target": name, "kernels": kernels, "seconds": seconds}
+        )
+    else:
+        contents = f"{describe_bytes(nbytes)}, {kernels} kernel{'' if kernels == 1 else 's'} for {name}"
+        print(f"Wrote {terminal.plain(path)} ({contents}) in {seconds:.1f} s")

@@ -1,0 +1,128 @@
+"""`planish inspect`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from planish import hub
+from planish.cli import flags, terminal
+from planish.cli.models import names_saved_module, refuse_options
+from planish.errors import PlanishError
+from planish.ir.program import Interface
+from planish.module import TensorInfo
+from planish.options import CompileOptions, thread_count
+from planish.runtime.binding import most_workspace, shape_text
+from planish.runtime.memory import describe_bytes
+from planish.runtime.saved import read_image
+
+_ORIGINS_SHOWN = 3
+
+
+def inspect(
+    model: flags.Model,
+    stage: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Print the model as this stage leaves it; `list` names the stages."
+        ),
+    ] = None,
+    threads: flags.Threads = None,
+    target: flags.Target = "cpu",
+    shapes: flags.Shapes = None,
+    dims: flags.Dims = None,
+    fast_algorithms: flags.FastAlgorithms = True,
+    max_fused_ops: flags.MaxFusedOps = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show a model's inputs, outputs, memory and kernels, or one stage of its compilation."""
+    options = flags.options_from(target, shapes, dims, fast_algorithms, max_fused_ops)
+    if stage is None:
+        report = _summary(model, options, thread_count(threads))
+        (terminal.show_json if as_json else _show)(report)
+    elif as_json:
+        terminal.show_json({"stage": stage, "text": _stage_text(model, options, stage)})
+    else:
+        print(terminal.plain_lines(_stage_text(model, options, stage).rstrip("\n")))
+
+
+def _stage_text(model: str, options: CompileOptions, stage: str) -> str:
+    if names_saved_module(model):
+        raise PlanishError(f"{model!r} is a saved module, which keeps no stages", "give the original model")
+
+    from planish import compiling, pipeline
+
+    if stage == "list":
+        return "\n".join(pipeline.STAGES)
+    if stage not in pipeline.STAGES:
+        raise PlanishError(f"there is no stage {stage!r}", f"choose one of {', '.join(pipeline.STAGES)}")
+    with terminal.progress() as step:
+        graph = compiling.read_graph(model, options, step)
+        step(f"compiling as far as {stage}")
+        return pipeline.stage_text(graph, compiling.pipeline_options(options), stage)
+
+
+def _summary(model: str, options: CompileOptions, threads: int) -> dict[str, Any]:
+    if names_saved_module(model):
+        refuse_options(model, options)
+        image = read_image(hub.local_path(model))
+        return _report(image.interface, image.platform.target, len(image.weights), threads)
+
+    from planish import compiling
+
+    with terminal.progress() as step:
+        program = compiling.compile_program(model, options, step)
+    return _report(program.interface, options.target.name, program.weights.nbytes, threads)
+
+
+def _report(interface: Interface, target: str, weights_bytes: int, threads: int) -> dict[str, Any]:
+    tensors = {
+        kind: [{"name": i.name, "dtype": i.dtype.name, "shape": i.shape} for i in map(TensorInfo.of, values)]
+        for kind, values in (("inputs", interface.inputs), ("outputs", interface.outputs))
+    }
+    return {
+        "target": target,
+        **tensors,
+        "sizes": [
+            {"name": s.name, "low": s.low, "high": s.high if isinstance(s.high, int | None) else str(s.high)}
+            for s in interface.symbols
+        ],
+        "assumptions": [{"rule": str(item), "reason": item.reason} for item in interface.assumptions],
+        "weights_bytes": weights_bytes,
+        "threads": threads,
+        "workspace_bytes": most_workspace(interface, threads),
+        "kernels": [asdict(kernel) for kernel in interface.kernels],
+    }
+
+
+def _show(report: dict[str, Any]) -> None:
+    rows = [("target", report["target"])]
+    for kind in ("input", "output"):
+        rows += [(kind, f"{t['name']}: {t['dtype']} {shape_text(t['shape'])}") for t in report[f"{kind}s"]]
+    for size in report["sizes"]:
+        end = "or more" if size["high"] is None else f"to {size['high']}"
+        rows.append(("size", f"{size['name']}: {size['low']} {end}"))
+    rows += [("assumes", f"{item['rule']} ({item['reason']})") for item in report["assumptions"]]
+    workspace = report["workspace_bytes"]
+    rows += [
+        ("weights", describe_bytes(report["weights_bytes"])),
+        (
+            "workspace",
+            "grows with the sizes; bound them with --dim" if workspace is None else describe_bytes(workspace),
+        ),
+        ("kernels", len(report["kernels"])),
+    ]
+    terminal.show_table(rows)
+    if report["kernels"]:
+        print()
+        kernels = [
+            (n, k["name"], k["buffers"], _origins(k["origins"])) for n, k in enumerate(report["kernels"])
+        ]
+        terminal.show_table([("#", "kernel", "buffers", "source nodes"), *kernels])
+
+
+def _origins(names: tuple[str, ...]) -> str:
+    more = len(names) - _ORIGINS_SHOWN
+    return ", ".join(names[:_ORIGINS_SHOWN]) + (f" and {more} more" if more > 0 else "")

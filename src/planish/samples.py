@@ -1,0 +1,93 @@
+"""Valid, seeded, non-uniform inputs, for when the user gives none."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from planish.errors import PlanishError
+from planish.ir.dtype import Array, DType
+from planish.ir.program import Interface
+from planish.ir.size import Symbol, evaluate
+from planish.runtime.binding import concrete_shape, holds, plan_call
+from planish.runtime.memory import out_of_memory, require_room
+
+_USUAL_SIZE = 32
+_LARGEST_TRIED = 512
+
+
+def sample_inputs(
+    interface: Interface, seed: int = 0, fixed: Mapping[str, int] | None = None
+) -> dict[str, Array]:
+    """An array for each input. `fixed` gives the values of some symbols."""
+    sizes = sample_sizes(interface, fixed or {})
+    limits = {name: evaluate(limit, sizes) for name, limit in interface.index_limits}
+    random = np.random.default_rng(seed)
+    inputs = {}
+    for value in interface.inputs:
+        nbytes, purpose = 8 * evaluate(value.count, sizes), f"making up input {value.name!r}"
+        require_room(2 * nbytes, purpose)
+        try:
+            array = _sample(random, value.dtype, concrete_shape(value, sizes), limits.get(value.name))
+            inputs[value.name] = array.astype(value.dtype.numpy)
+        except MemoryError:
+            raise out_of_memory(nbytes, purpose) from None
+    return inputs
+
+
+def sample_sizes(interface: Interface, fixed: Mapping[str, int]) -> dict[str, int]:
+    """Modest values that meet the ranges and assumptions: if allowed, 1 for a batch and 32 for others."""
+    free = [symbol for symbol in interface.symbols if symbol.name not in fixed]
+    start = {symbol.name: _preferred(interface, symbol) for symbol in free}
+    sizes = {**start, **fixed}
+    # Change one symbol at a time, by as little as mends the most.
+    faults = _faults(interface, sizes)
+    while any(faults) and free:
+        sides = {evaluate(side, sizes) for item in interface.assumptions for side in (item.left, item.right)}
+        fewest, _, name, length = min(
+            (_faults(interface, sizes | {symbol.name: n}), abs(n - start[symbol.name]), symbol.name, n)
+            for symbol in free
+            for n in {*sides, *range(symbol.low, symbol.low + _LARGEST_TRIED + 1)}
+            if n >= symbol.low
+        )
+        if fewest >= faults:
+            break
+        faults, sizes[name] = fewest, length
+    try:
+        plan_call(interface, sizes, 1)
+    except PlanishError as error:
+        hint = "choose the sizes with --dim or --shape, or pass inputs with --input"
+        raise PlanishError(f"cannot make up inputs: {error.message}", hint) from None
+    return sizes
+
+
+def _preferred(interface: Interface, symbol: Symbol) -> int:
+    is_batch = any(value.rank > 1 and value.shape[0] == symbol for value in interface.inputs)
+    return int(min(max(1 if is_batch else _USUAL_SIZE, symbol.low), symbol.interval[1]))
+
+
+def _faults(interface: Interface, sizes: Mapping[str, int]) -> tuple[int, int]:
+    """How many rules the sizes break; then, less gravely, how many axes they leave empty."""
+    broken = sum(not holds(assumption, sizes) for assumption in interface.assumptions)
+    broken += sum(s.high is not None and sizes[s.name] > evaluate(s.high, sizes) for s in interface.symbols)
+    lengths = [
+        evaluate(size, sizes)
+        for value in (*interface.inputs, *interface.outputs)
+        for size in value.shape
+        if not isinstance(size, int)
+    ]
+    return broken + sum(length < 0 for length in lengths), lengths.count(0)
+
+
+def _sample(random: np.random.Generator, dtype: DType, shape: tuple[int, ...], limit: int | None) -> Array:
+    if dtype.is_float:
+        return np.asarray(random.standard_normal(shape))
+    if limit is not None:
+        return np.asarray(random.integers(0, max(1, min(limit, int(dtype.highest) + 1)), shape))
+    if dtype in (DType.I8, DType.U8):  # Pixels, or quantised data.
+        return np.asarray(random.integers(int(dtype.lowest), int(dtype.highest) + 1, shape))
+    # Most likely a mask, so keep something in each row.
+    mask = np.asarray(random.random(shape) < 0.75)
+    mask[(..., slice(1)) if shape else ()] = True
+    return mask
