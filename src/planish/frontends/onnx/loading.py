@@ -1,0 +1,94 @@
+"""Reads an ONNX file, and says what a file is when it is something else."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+
+from planish.errors import PlanishError
+from planish.frontends.onnx.tensors import data_location
+
+_EXPORT = "export the network with torch.onnx.export, and pass the .onnx file"
+
+
+def load_model(path: Path) -> ModelProto:
+    """The model, without its external data."""
+    try:
+        if path.is_dir():
+            found = sorted(path.glob("*.onnx")) or sorted(path.glob("*/*.onnx"))
+            hint = f"did you mean {found[0]}?" if found else "pass the path of an .onnx file"
+            raise PlanishError(f"{path} is a directory, not a model", hint)
+        content = path.read_bytes()
+    except FileNotFoundError:
+        raise PlanishError(f"the model {path} does not exist") from None
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise PlanishError(f"the model {path} cannot be read: {cause}") from None
+    model = ModelProto()
+    try:
+        model.ParseFromString(content)
+    except DecodeError:
+        raise _not_a_model(path, content) from None
+    if not model.HasField("graph"):
+        raise _not_a_model(path, content)
+    return model
+
+
+def _not_a_model(path: Path, content: bytes) -> PlanishError:
+    start = content[:512].lstrip().lower()
+    if not content:
+        what, hint = "is empty", "download or export it again"
+    elif start.startswith(b"version https://git-lfs"):
+        what, hint = "is a Git LFS pointer, not the model itself", "run `git lfs pull` in its repository"
+    elif start.startswith((b"<!doctype html", b"<html", b"<head", b"<?xml")):
+        what, hint = "is an HTML page, not a model", "download the raw file, not the page that shows it"
+    elif content.startswith(b"PK\x03\x04") and b".pkl" not in start:
+        what, hint = "is a zip archive, not an ONNX model", "unpack it, or export the network to ONNX"
+    elif content.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
+        what, hint = "is a PyTorch checkpoint or another pickle, not an ONNX model", _EXPORT
+    elif content[8:10] == b'{"':
+        what, hint = "is a safetensors file, which holds weights but no network", _EXPORT
+    elif content[4:8] == b"TFL3":
+        what, hint = "is a TensorFlow Lite model, not an ONNX model", "convert it to ONNX"
+    elif content.startswith(b"\x08"):  # The tag of a model's first field.
+        what, hint = (
+            "is truncated or damaged: it only starts like an ONNX model",
+            "download or export it again",
+        )
+    else:
+        what, hint = "is not an ONNX model", "pass the path of an .onnx file"
+    return PlanishError(f"{path} {what}", hint)
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def _tensors(model: ModelProto) -> Iterator[TensorProto]:
+    nodes = [node for function in model.functions for node in function.node]
+    graphs = [model.graph]
+    while graphs or nodes:
+        if graphs:
+            graph = graphs.pop()
+            yield from graph.initializer
+            yield from (
+                part for sparse in graph.sparse_initializer for part in (sparse.values, sparse.indices)
+            )
+            nodes += graph.node
+        else:
+            node = nodes.pop()
+            graphs += subgraphs(node)
+            yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+
+
+def external_files(path: str | os.PathLike[str]) -> list[str]:
+    """The model's data files, relative to its folder. They need not be there."""
+    tensors = _tensors(load_model(Path(path)))
+    return list(dict.fromkeys(data_location(x) for x in tensors if x.data_location == TensorProto.EXTERNAL))

@@ -1,0 +1,136 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from planish.errors import PlanishError
+from planish.frontends.builder import ModelBuilder
+from planish.frontends.onnx.call import Call, Family
+from planish.frontends.onnx.operators.reductions import reduce
+from planish.ir import size as sizes
+from planish.ir.dtype import DType
+from planish.ir.expression import Fn
+from planish.ir.size import Shape, Size
+from planish.ir.tensor import Value
+from planish.ops.base import common_dtype, require
+
+family = Family("Matrix products")
+
+
+@family.converts("MatMul")
+def _matmul(g: ModelBuilder, node: Call) -> Value:
+    left, right = node.input(0, least_rank=1), node.input(1, least_rank=1)
+    rows = g.reshape(left, (1, *left.shape)) if left.rank == 1 else left
+    columns = g.reshape(right, (*right.shape, 1)) if right.rank == 1 else right
+    y = g.matmul(g.widen(rows), g.widen(columns))
+    *batch, m, n = y.shape
+    shape = (*batch, *[m] * (left.rank > 1), *[n] * (right.rank > 1))
+    return g.cast(g.reshape(y, shape), common_dtype(node.inputs))
+
+
+@family.converts("Gemm")
+def _gemm(g: ModelBuilder, node: Call) -> Value:
+    left, right = (
+        g.widen(g.transpose(node.input(number, 2), (1, 0) if node.flag(name) else (0, 1)))
+        for number, name in enumerate(("transA", "transB"))
+    )
+    y, alpha, beta = g.matmul(left, right), node.number("alpha"), node.number("beta")
+    whole = alpha.is_integer() and beta.is_integer() and min(alpha, beta) >= 0
+    dtype = y.dtype if y.dtype.is_float or whole else DType.F64
+
+    def scaled(value: Value, factor: float) -> Value:
+        value = g.cast(value, dtype)
+        return value if factor == 1 else g.apply(Fn.MUL, value, factor)
+
+    y = scaled(y, alpha)
+    if (addend := node.optional(2)) is not None and beta != 0:
+        y = g.apply(Fn.ADD, y, scaled(g.aligned(addend, y.shape), beta))
+    return g.cast(y, common_dtype(node.inputs))
+
+
+@dataclass(frozen=True)
+class _Term:
+    """A tensor with a label for each axis. The axes of an ellipsis are labelled "-1", "-2"... from its end."""
+
+    value: Value
+    labels: tuple[str, ...]
+
+    def extents(self, labels: Sequence[str]) -> Shape:
+        return tuple(self.value.shape[self.labels.index(label)] for label in labels)
+
+    def arranged(self, g: ModelBuilder, labels: Sequence[str]) -> Value:
+        return g.transpose(self.value, [self.labels.index(label) for label in labels])
+
+    def summed_to(self, g: ModelBuilder, kept: Sequence[str]) -> _Term:
+        axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
+        labels = tuple(label for label in self.labels if label in kept)
+        return _Term(g.reshape(reduce(g, self.value, Fn.ADD, axes), self.extents(labels)), labels)
+
+
+def _labels(text: str, ellipsis_rank: int) -> tuple[str, ...]:
+    before, dots, after = text.partition("...")
+    require(set(before + after) <= set(string.ascii_letters), f"{text!r} is not a term of an equation")
+    return (*before, *map(str, range(-ellipsis_rank if dots else 0, 0)), *after)
+
+
+def _term(g: ModelBuilder, value: Value, text: str) -> _Term:
+    """The input with its labels, and the diagonal taken wherever one repeats."""
+    labels = list(_labels(text, value.rank - len(text) + 3))
+    require(len(labels) == value.rank, f"the term {text!r} does not fit a tensor of shape {value.shape}")
+    for label in dict.fromkeys(labels):
+        while labels.count(label) > 1:
+            pair = [axis for axis, other in enumerate(labels) if other == label][:2]
+            rest = [axis for axis in range(value.rank) if axis not in pair]
+            value = g.transpose(value, rest + pair)
+            n = g.assume_equal(value.shape[-1], value.shape[-2], f"takes the diagonal of {label!r}")
+            value = g.take(g.reshape(value, (*value.shape[:-2], n * n)), len(rest), 0, n, _constant(n) + 1)
+            labels = [*(labels[axis] for axis in rest), label]
+    return _Term(value, tuple(labels))
+
+
+def _constant(extent: Size) -> int:
+    if not isinstance(extent, int):
+        raise PlanishError(f"it takes a diagonal of symbolic length {extent}", "pin it with shapes= or dims=")
+    return extent
+
+
+def _contract(g: ModelBuilder, left: _Term, right: _Term, kept: Sequence[str]) -> _Term:
+    """One batched matrix product, over the labels that both have and nothing later needs."""
+    left, right = left.summed_to(g, (*kept, *right.labels)), right.summed_to(g, (*kept, *left.labels))
+    batch = [label for label in left.labels if label in right.labels and label in kept]
+    depth = [label for label in left.labels if label in right.labels and label not in kept]
+    rows = [label for label in left.labels if label not in right.labels]
+    columns = [label for label in right.labels if label not in left.labels]
+    inner, m, n = (
+        g.common_shape(left.extents(depth), right.extents(depth)),
+        left.extents(rows),
+        right.extents(columns),
+    )
+    matrices = []
+    for term, labels, first, second in ((left, rows + depth, m, inner), (right, depth + columns, inner, n)):
+        value = g.broadcast(term.arranged(g, batch + labels), term.extents(batch) + first + second)
+        matrices.append(g.reshape(value, (*term.extents(batch), sizes.product(first), sizes.product(second))))
+    y = g.matmul(*matrices) if depth else g.apply(Fn.MUL, *matrices)
+    return _Term(g.reshape(y, y.shape[:-2] + m + n), (*batch, *rows, *columns))
+
+
+@family.converts("Einsum", note="A repeated label in one term needs a fixed size.")
+def _einsum(g: ModelBuilder, node: Call) -> Value:
+    given, arrow, result = node.text("equation").replace(" ", "").partition("->")
+    texts, dtype = given.split(","), common_dtype(node.inputs)
+    require(
+        len(texts) == len(node.inputs), f"its equation has {len(texts)} terms for {len(node.inputs)} inputs"
+    )
+    terms = [_term(g, g.widen(value), text) for value, text in zip(node.inputs, texts, strict=True)]
+    present = {label for term in terms for label in term.labels}
+    if not arrow:
+        result = "..." + "".join(sorted(x for x in present if x.isalpha() and given.count(x) == 1))
+    wanted = _labels(result, sum(not label.isalpha() for label in present))
+    require(len(present & set(wanted)) == len(wanted), f"the result {result!r} has a new or repeated label")
+    total = terms[0]
+    for number, term in enumerate(terms[1:], 2):
+        total = _contract(g, total, term, (*wanted, *(x for later in terms[number:] for x in later.labels)))
+    return g.cast(total.summed_to(g, wanted).arranged(g, wanted), dtype)

@@ -1,0 +1,119 @@
+"""Normalisation layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from planish import ops
+from planish.frontends.builder import ModelBuilder
+from planish.frontends.onnx.call import Call, Family, checked_axes
+from planish.frontends.onnx.operators.reductions import lp_norm, mean, reduce
+from planish.frontends.onnx.tensors import element_type
+from planish.ir import size as sizes
+from planish.ir.expression import Fn
+from planish.ir.tensor import Value
+from planish.ops.base import require
+
+family = Family("Normalisation")
+
+
+def _moments(g: ModelBuilder, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    centre = mean(g, x, axes)
+    deviation = g.apply(Fn.SUB, x, centre)
+    return centre, mean(g, g.apply(Fn.MUL, deviation, deviation), axes)
+
+
+def _per_channel(g: ModelBuilder, node: Call, number: int, x: Value) -> Value:
+    """An input with one entry for each channel, shaped to broadcast against `x`."""
+    vector = g.conform(node.input(number), x.shape[1:2], "needs one parameter for each channel")
+    return g.along(g.cast(vector, x.dtype), 0, x.rank - 1)
+
+
+def _affine(g: ModelBuilder, node: Call, y: Value) -> Value:
+    return g.apply(Fn.ADD, g.apply(Fn.MUL, y, _per_channel(g, node, 1, y)), _per_channel(g, node, 2, y))
+
+
+@family.converts("BatchNormalization", note="Training mode from opset 14.")
+def _batch_norm(g: ModelBuilder, node: Call) -> list[Value]:
+    source = node.input(0, least_rank=1)
+    x = g.widen(source if source.rank > 1 else g.reshape(source, (*source.shape, 1)))
+    if node.integer("spatial", 1):
+        scale, shift, centre, variance = (_per_channel(g, node, number, x) for number in range(1, 5))
+    else:
+        scale, shift, centre, variance = (g.aligned(g.cast(p, x.dtype), x.shape[1:]) for p in node.inputs[1:])
+    running = []
+    if node.flag("training_mode"):
+        current, momentum = _moments(g, x, [0, *range(2, x.rank)]), node.number("momentum")
+        for old, new, given in zip((centre, variance), current, node.inputs[3:], strict=True):
+            mixed = g.apply(Fn.ADD, g.apply(Fn.MUL, old, momentum), g.apply(Fn.MUL, new, 1 - momentum))
+            running.append(g.cast(g.reshape(mixed, x.shape[1:2]), given.dtype))
+        centre, variance = current
+    else:
+        require(node.opset >= 14 or not any(node.results[1:]), "training mode needs opset 14 or later")
+    factor = g.apply(Fn.DIV, scale, g.apply(Fn.SQRT, g.apply(Fn.ADD, variance, node.number("epsilon"))))
+    y = g.apply(Fn.ADD, g.apply(Fn.MUL, g.apply(Fn.SUB, x, centre), factor), shift)
+    return [g.cast(g.reshape(y, source.shape), source.dtype), *running]
+
+
+@family.converts("LayerNormalization", "RMSNormalization")
+def _layer_norm(g: ModelBuilder, node: Call) -> list[Value]:
+    x, epsilon, centred = g.widen(node.input(0)), node.number("epsilon"), node.schema.name[0] == "L"
+    axes = tuple(range(node.axis(x.rank), x.rank))
+    y = g.add(ops.Normalize(axes, epsilon, centred), x)
+    for function, parameter in zip((Fn.MUL, Fn.ADD), node.inputs[1:], strict=False):
+        y = g.apply(function, y, g.aligned(g.cast(parameter, y.dtype), y.shape))
+    results = [g.cast(y, node.input(1).dtype)]
+    if any(node.results[1:]):
+        centre, variance = _moments(g, x, axes)
+        inverse = g.apply(Fn.DIV, 1, g.apply(Fn.SQRT, g.apply(Fn.ADD, variance, epsilon)))
+        results += [
+            g.cast(s, element_type(node.integer("stash_type"), "its mean")) for s in (centre, inverse)
+        ]
+    return results
+
+
+@family.converts("InstanceNormalization")
+def _instance_norm(g: ModelBuilder, node: Call) -> Value:
+    x = node.input(0, least_rank=3)
+    y = g.add(ops.Normalize(tuple(range(2, x.rank)), node.number("epsilon")), g.widen(x))
+    return g.cast(_affine(g, node, y), x.dtype)
+
+
+@family.converts("GroupNormalization")
+def _group_norm(g: ModelBuilder, node: Call) -> Value:
+    x, groups = node.input(0, least_rank=2), node.integer("num_groups")
+    require(groups >= 1, f"it has {groups} groups")
+    g.assume_equal(x.shape[1] % groups, 0, f"splits {x.shape[1]} channels into {groups} groups")
+    y = g.reshape(g.widen(x), (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    y = g.add(ops.Normalize(tuple(range(2, y.rank)), node.number("epsilon")), y)
+    if node.opset < 21 and node.input(1).shape == (groups,):  # The parameters were once for each group.
+        return g.cast(g.reshape(_affine(g, node, y), x.shape), x.dtype)
+    return g.cast(_affine(g, node, g.reshape(y, x.shape)), x.dtype)
+
+
+@family.converts("LpNormalization")
+def _lp_normalization(g: ModelBuilder, node: Call) -> Value:
+    x = g.widen(node.input(0))
+    norm = lp_norm(g, x, node.integer("p"), lambda powers: reduce(g, powers, Fn.ADD, [node.axis(x.rank)]))
+    y = g.apply(Fn.SELECT, g.apply(Fn.EQUAL, norm, 0), 0, g.apply(Fn.DIV, x, norm))
+    return g.cast(y, node.input(0).dtype)
+
+
+@family.converts("MeanVarianceNormalization")
+def _mean_variance(g: ModelBuilder, node: Call) -> Value:
+    x = g.widen(node.input(0))
+    centre, variance = _moments(g, x, checked_axes(node.integers("axes"), x.rank) or range(x.rank))
+    spread = g.apply(Fn.ADD, g.apply(Fn.SQRT, variance), node.number("epsilon", 1e-9))
+    return g.cast(g.apply(Fn.DIV, g.apply(Fn.SUB, x, centre), spread), node.input(0).dtype)
+
+
+@family.converts("LRN")
+def _local_response(g: ModelBuilder, node: Call) -> Value:
+    """The sum over neighbouring channels is a pooling, with the channels as a spatial axis."""
+    x, size = g.widen(node.input(0, least_rank=2)), node.integer("size")
+    plane = x.shape[1], sizes.product(x.shape[2:])
+    squares = g.reshape(g.apply(Fn.MUL, x, x), (x.shape[0], 1, *plane))
+    window = ops.Sliding((size, 1), (1, 1), (1, 1), ((size - 1) // 2, 0), plane)
+    total = g.reshape(g.add(ops.Pool(Fn.ADD, window), squares), x.shape)
+    base = g.apply(Fn.ADD, g.apply(Fn.MUL, total, node.number("alpha") / size), node.number("bias"))
+    return g.cast(g.apply(Fn.DIV, x, g.apply(Fn.POW, base, node.number("beta"))), node.input(0).dtype)

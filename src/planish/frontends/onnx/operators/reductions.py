@@ -1,0 +1,99 @@
+"""Reductions and running sums."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from planish import ops
+from planish.frontends.builder import ModelBuilder, replaced
+from planish.frontends.onnx.call import Call, Family, checked_axes
+from planish.ir import size as sizes
+from planish.ir.dtype import DType
+from planish.ir.expression import Fn
+from planish.ir.tensor import Value
+from planish.ops.base import require
+
+family = Family("Reductions")
+family.expands("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+
+
+def reduce(g: ModelBuilder, x: Value, function: Fn, axes: Sequence[int]) -> Value:
+    """The reduced axes stay, with extent 1."""
+    return g.add(ops.Reduce(function, tuple(sorted(axes))), x) if axes else x
+
+
+def mean(g: ModelBuilder, x: Value, axes: Sequence[int]) -> Value:
+    count = g.scalar(sizes.product(x.shape[axis] for axis in axes), x.dtype)
+    return g.apply(Fn.DIV, reduce(g, x, Fn.ADD, axes), count)
+
+
+def lp_norm(g: ModelBuilder, x: Value, p: int, total: Callable[[Value], Value]) -> Value:
+    require(p >= 1, f"there is no norm for p = {p}")
+    if p == 1:
+        return total(g.apply(Fn.ABS, x))
+    if p == 2:
+        return g.apply(Fn.SQRT, total(g.apply(Fn.MUL, x, x)))
+    return g.apply(Fn.POW, total(g.apply(Fn.POW, g.apply(Fn.ABS, x), p)), 1 / p)
+
+
+def arg_reduce(g: ModelBuilder, x: Value, function: Fn, axis: int, *, last: bool = False) -> Value:
+    g.assume_at_most(1, x.shape[axis], "needs an element to choose")
+    return g.add(ops.ArgReduce(function, axis, last), g.widen(x))
+
+
+def _log_sum_exp(g: ModelBuilder, x: Value, axes: Sequence[int]) -> Value:
+    """Shifts by the peak so that nothing overflows, unless the peak is itself infinite."""
+    peak = reduce(g, x, Fn.MAX, axes)
+    shift = g.apply(Fn.SELECT, g.apply(Fn.LESS, g.apply(Fn.ABS, peak), math.inf), peak, 0)
+    total = reduce(g, g.apply(Fn.EXP, g.apply(Fn.SUB, x, shift)), Fn.ADD, axes)
+    return g.apply(Fn.ADD, g.apply(Fn.LOG, total), shift)
+
+
+_REDUCTIONS: dict[str, Callable[[ModelBuilder, Value, Sequence[int]], Value]] = {
+    "ReduceSum": lambda g, x, axes: reduce(g, x, Fn.ADD, axes),
+    "ReduceProd": lambda g, x, axes: reduce(g, x, Fn.MUL, axes),
+    "ReduceMax": lambda g, x, axes: reduce(g, x, Fn.MAX, axes),
+    "ReduceMin": lambda g, x, axes: reduce(g, x, Fn.MIN, axes),
+    "ReduceMean": mean,
+    "ReduceSumSquare": lambda g, x, axes: reduce(g, g.apply(Fn.MUL, x, x), Fn.ADD, axes),
+    "ReduceL1": lambda g, x, axes: reduce(g, g.apply(Fn.ABS, x), Fn.ADD, axes),
+    "ReduceL2": lambda g, x, axes: g.apply(Fn.SQRT, reduce(g, g.apply(Fn.MUL, x, x), Fn.ADD, axes)),
+    "ReduceLogSum": lambda g, x, axes: g.apply(Fn.LOG, reduce(g, x, Fn.ADD, axes)),
+    "ReduceLogSumExp": _log_sum_exp,
+}
+_NEED_FLOATS = ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
+
+
+def _without(g: ModelBuilder, node: Call, y: Value, axes: Sequence[int]) -> Value:
+    return y if node.flag("keepdims") else g.reshape(y, [n for a, n in enumerate(y.shape) if a not in axes])
+
+
+@family.converts(*_REDUCTIONS, note="Constant axes.")
+def _reduction(g: ModelBuilder, node: Call) -> Value:
+    source, name = node.input(0), node.schema.name
+    axes = checked_axes(node.listed("axes", 1) or [], source.rank)
+    if not axes and not node.flag("noop_with_empty_axes"):
+        axes = list(range(source.rank))
+    x = g.cast(source, DType.F64) if name in _NEED_FLOATS and not source.dtype.is_float else g.widen(source)
+    return _without(g, node, g.cast(_REDUCTIONS[name](g, x, axes), source.dtype), axes)
+
+
+@family.converts("ArgMax", "ArgMin")
+def _arg(g: ModelBuilder, node: Call) -> Value:
+    x, function = node.input(0), Fn.MAX if node.schema.name == "ArgMax" else Fn.MIN
+    axis = node.axis(x.rank)
+    return _without(g, node, arg_reduce(g, x, function, axis, last=node.flag("select_last_index")), [axis])
+
+
+@family.converts("CumSum", note="Constant axis.")
+def _cumulative_sum(g: ModelBuilder, node: Call) -> Value:
+    x, reverse = g.widen(node.input(0)), node.flag("reverse")
+    node.scalar(1)
+    (axis,) = checked_axes([int(node.array(1).item())], x.rank)
+    x = g.flip(x, axis) if reverse else x
+    if node.flag("exclusive"):
+        zeros = (0,) * x.rank
+        x = g.take(g.pad(x, replaced(zeros, axis, 1), zeros), axis, 0, x.shape[axis])
+    y = g.add(ops.CumSum(axis), x)
+    return g.cast(g.flip(y, axis) if reverse else y, node.input(0).dtype)
