@@ -83,3 +83,8 @@ def test_an_activation_moves_above_a_slice_to_meet_its_convolution(m):
 
 def test_an_activation_stays_below_a_slice_of_an_input(m):
     assert m.optimise(m.apply(Fn.TANH, m.add(Slice((1,), (1,), (8,)), m.tensor(9)))) == ["slice", "tanh"]
+
+
+def test_a_product_over_flattened_rows_gets_its_axes_back(m):
+    flat = projection(m, m.reshape(m.tensor(2, 3, 5), (6, 5)), 4)
+    assert m.optimise(m.apply(Fn.TANH, m.reshape(flat, (2, 3, 4)))) == ["matmul", "add", "tanh"]

@@ -1,24 +1,57 @@
-"""Activations that a slice keeps apart from their convolution or matrix product."""
+"""Activations that a view keeps apart from their convolution or matrix product."""
 
 from __future__ import annotations
 
+from planish.ir.expression import Fn
 from planish.ir.graph import Graph, Node
 from planish.ir.tensor import Value
-from planish.ops import Conv, Elementwise, MatMul, Slice
+from planish.ops import Conv, Elementwise, MatMul, Reshape, Slice
+from planish.passes.matching import both_orders
+from planish.passes.repeats import Repeats
 from planish.passes.rewriting import Rewriter, rewrite
 from planish.passes.shapes import with_rank
+from planish.passes.views import shorten_views
 
 _LONGEST = 6  # Elementwise ops in one epilogue.
 
 
 def hoist_epilogues(graph: Graph) -> Graph:
-    """Apply an activation before a slice, where it can be part of its producer's store.
+    """Clear views from between a product and the elementwise work that can be part of its store.
 
     c = conv(x, w)              c = conv(x, w)
     s = slice(c)                a = max(c, 0.0)
     y = max(s, 0.0)      ->     y = slice(a)
     """
-    return rewrite(graph, _hoist) if any(isinstance(node.op, Slice) for node in graph.nodes) else graph
+    if not any(isinstance(node.op, Slice | Reshape) for node in graph.nodes):
+        return graph
+    return rewrite(graph, _hoist, _unflatten_rows, shorten_views, Repeats())
+
+
+def _unflatten_rows(graph: Rewriter, node: Node) -> Value | None:
+    """Undo the flattening that a product limited to two axes, such as ONNX's Gemm, needs.
+
+    f = reshape(x, (b*n, k))
+    p = add(matmul(f, w), bias)
+    y = reshape(p, (b, n, m))       ->     y = add(matmul(x, w), bias)
+    """
+    if not isinstance(node.op, Reshape):
+        return None
+    flat, shape, bias = node.inputs[0], node.op.shape, None
+    if flat.rank != 2 or len(shape) <= 2 or shape[-1] != flat.shape[-1] or not graph.single_use(flat):
+        return None
+    for x, other in both_orders(graph.arguments(flat, Fn.ADD)):
+        if x.shape == flat.shape and with_rank(other.shape, 2)[0] == 1 and graph.made_by(x, MatMul):
+            flat, bias = x, other
+            break
+    found = graph.made_by(flat, MatMul)
+    if found is None or not graph.single_use(flat):
+        return None
+    left, right = found[1]
+    rows = graph.made_by(left, Reshape)
+    if rows is None or rows[1][0].rank <= 2:
+        return None
+    result = graph.add(MatMul(), graph.reshape(left, (*shape[:-1], left.shape[-1])), right)
+    return result if bias is None else graph.apply(Fn.ADD, result, bias)
 
 
 def _hoist(graph: Rewriter, node: Node) -> Value | None:
