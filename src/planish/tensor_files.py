@@ -29,7 +29,7 @@ def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
     """As `np.savez`, which cannot take every name. The format has no bfloat16, so that becomes float32."""
     with write_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
-            stored = array.astype(np.float32) if array.dtype == DType.BF16.numpy else array
+            stored = array.astype(np.float32) if array.dtype.name == DType.BF16.value else array
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, stored, allow_pickle=False)
 

@@ -217,7 +217,8 @@ static void post(int32_t worker, planish_task run, void *closure, uint64_t count
     atomic_store_explicit(&to->workers, workers, memory_order_relaxed);
     atomic_store_explicit(&to->done, 0, memory_order_relaxed);
     /* Rounding up gives any odd task to the caller, which starts first. */
-    uint64_t first = (count * worker + workers - 1) / workers, end = (count * (worker + 1) + workers - 1) / workers;
+    uint64_t first = (count * worker + workers - 1) / workers;
+    uint64_t end = (count * (worker + 1) + workers - 1) / workers;
     atomic_store_explicit(&to->tasks, run_of(first, end), memory_order_release);
     atomic_store_explicit(&to->posts, ++posts[worker], memory_order_release);
 }
