@@ -37,6 +37,7 @@ typedef struct slot {
     _Atomic uint32_t done;
     _Atomic uint32_t posts; /* counts dispatches, even those whose tasks were stolen unseen */
     _Atomic int32_t workers;
+    _Atomic int32_t callers_core;
     planish_task run;
     void *closure;
 
@@ -112,11 +113,20 @@ static bool steal(int32_t worker, int32_t workers) {
     return false;
 }
 
+/* Negative where that is not known. */
+static int32_t current_core(void) {
+#ifdef __linux__
+    return sched_getcpu();
+#else
+    return -1;
+#endif
+}
+
 /* Linux likes to wake a thread on the waker's core, above all in a virtual machine, where the two then take
  * turns for milliseconds. So that core is barred until the sleeper is running. Both hold the slot's lock. */
 static void steer_away(slot *sleeper) {
 #ifdef __linux__
-    int core = sched_getcpu();
+    int32_t core = current_core();
     if (core < 0 || core >= CPU_SETSIZE) return;
     if (pthread_getaffinity_np(sleeper->thread, sizeof(cpu_set_t), &sleeper->affinity)) return;
     cpu_set_t others = sleeper->affinity;
@@ -134,6 +144,15 @@ static void stop_steering(slot *own) {
 #else
     (void)own;
 #endif
+}
+
+/* A new or migrated worker may land there too, and one that keeps yielding is left there for a long time. */
+static void leave_callers_core(slot *own) {
+    if (current_core() != atomic_load_explicit(&own->callers_core, memory_order_relaxed)) return;
+    pthread_mutex_lock(&own->lock);
+    steer_away(own);
+    stop_steering(own);
+    pthread_mutex_unlock(&own->lock);
 }
 
 /* Waking takes microseconds, so it spreads down a binary tree. */
@@ -171,6 +190,7 @@ static void *serve(void *argument) {
     for (uint32_t seen = 0;;) {
         await_post(own, seen);
         seen = atomic_load_explicit(&own->posts, memory_order_acquire);
+        leave_callers_core(own);
         wake_children(worker, atomic_load_explicit(&own->workers, memory_order_relaxed));
         uint32_t count = drain(worker);
         if (!count) continue; /* nothing holds the dispatch open, so the other slots may belong to the next */
@@ -215,6 +235,7 @@ static void post(int32_t worker, planish_task run, void *closure, uint64_t count
     to->run = run;
     to->closure = closure;
     atomic_store_explicit(&to->workers, workers, memory_order_relaxed);
+    atomic_store_explicit(&to->callers_core, current_core(), memory_order_relaxed);
     atomic_store_explicit(&to->done, 0, memory_order_relaxed);
     /* Rounding up gives any odd task to the caller, which starts first. */
     uint64_t first = (count * worker + workers - 1) / workers;
