@@ -261,7 +261,7 @@ def with_children(node: Expr, children: tuple[Expr, ...]) -> Expr:
 
 
 def replace(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
-    """Replace leaves."""
+    """Replace subexpressions, none of which may contain another."""
     return rewrite(root, lambda node: replacements.get(node, node))
 
 

@@ -117,6 +117,10 @@ class Symbol(Atom):
         return self.high + 1
 
 
+class Axis(Symbol):
+    """A symbol that the compiler makes. It never equals one of a model's, whatever that is called."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Binary(Atom):
     left: Size
@@ -156,7 +160,7 @@ class Sum(Symbolic):
 
 def axis(name: str, extent: Size) -> Symbol:
     """An index that runs over `range(extent)`."""
-    return Symbol(name, 0, extent - 1)
+    return Axis(name, 0, extent - 1)
 
 
 def symbols(size: Size) -> frozenset[Symbol]:
@@ -319,11 +323,11 @@ def floor_divide(size: Size, divisor: Size) -> Size:
         return 0
     if isinstance(divisor, int) and divisor < 0:
         return floor_divide(-size, -divisor)
-    if not _divides_safely(size, divisor):
-        return Quotient(size, divisor)
     whole, rest = _split(size, divisor)
     if _within(rest, divisor):
         return whole
+    if not _divides_safely(size, divisor):
+        return Quotient(size, divisor)
     if isinstance(divisor, int):
         low, high = interval(rest)
         if isinstance(low, int) and isinstance(high, int) and low // divisor == high // divisor:
@@ -345,11 +349,11 @@ def modulo(size: Size, divisor: Size) -> Size:
         return size
     if isinstance(divisor, int) and divisor < 0:
         return -modulo(-size, -divisor)
-    if not _divides_safely(size, divisor):
-        return Remainder(size, divisor)
     rest = _split(size, divisor)[1]
     if _within(rest, divisor):
         return rest
+    if not _divides_safely(size, divisor):
+        return Remainder(size, divisor)
     if isinstance(divisor, int):
         low, high = interval(rest)
         if isinstance(low, int) and isinstance(high, int) and low // divisor == high // divisor:
@@ -387,14 +391,14 @@ def _rejoin(size: Size) -> Size:
     remainders = [atom for monomial in items for atom in monomial if isinstance(atom, Remainder)]
     for low in remainders:
         split = linear(size, low)
-        if split is None or interval(low.right)[0] < 1:
+        if split is None:
             continue
         above = low.left // low.right
         candidates: list[tuple[Size, Size]] = [(above, low.left)]
         candidates += [
             (high, low.left % (low.right * high.right))
             for high in remainders
-            if high.left == above and interval(high.right)[0] >= 1
+            if high.left == above and min(interval(low.right)[0], interval(high.right)[0]) >= 1
         ]
         for upper, joined in candidates:
             both = split[0] * (upper * low.right + low)

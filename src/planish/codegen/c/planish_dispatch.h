@@ -1,0 +1,100 @@
+/* What the generated entry point uses to check its context and to run kernels. */
+#ifndef PLANISH_DISPATCH_H
+#define PLANISH_DISPATCH_H
+
+#include "planish_scalar.h"
+
+#if defined(__GNUC__)
+#define PL_PUBLIC __attribute__((visibility("default")))
+#define PL_SEPARATE static __attribute__((noinline, unused))
+#else
+#define PL_PUBLIC
+#define PL_SEPARATE static
+#endif
+
+static inline int32_t pl_fail(planish_context *context, int32_t code, int32_t where, int64_t value, int64_t limit)
+{
+    const planish_error error = {code, where, value, limit};
+    context->error = error;
+    return code;
+}
+
+static inline int pl_begin(planish_context *context)
+{
+    if (context->bytes < sizeof *context || context->version < PLANISH_CONTEXT_VERSION) return 0;
+    return pl_fail(context, context->workers < 1 ? PLANISH_BAD_CONTEXT : PLANISH_OK, 0, 0, 0) == PLANISH_OK;
+}
+
+static inline int pl_prepare(planish_context *context, pl_call *call, int64_t arena_bytes, int64_t scratch_bytes)
+{
+    const int64_t needed = arena_bytes + (context->parallel_for ? context->workers : 1) * scratch_bytes;
+    if (context->workspace_bytes < needed)
+        return !pl_fail(context, PLANISH_SMALL_WORKSPACE, 0, context->workspace_bytes, needed);
+    call->scratch = (char *)((uintptr_t)context->workspace + (uintptr_t)arena_bytes);
+    call->scratch_bytes = scratch_bytes;
+    call->error = &context->error;
+    return 1;
+}
+
+static inline void pl_run(planish_context *context, planish_task run, void *closure, int64_t tasks)
+{
+    if (tasks > 1 && context->workers > 1 && context->parallel_for)
+        context->parallel_for(context->pool, run, closure, tasks, context->workers);
+    else
+        for (int64_t task = 0; task < tasks; ++task) run(closure, task, 0);
+}
+
+/* Tracing records an event for the whole dispatch, with worker -1, and one for each worker that took part. */
+#define PL_TRACED_WORKERS 64
+
+typedef struct pl_traced {
+    planish_task run;
+    pl_call *call;
+    int64_t (*clock)(void);
+    struct { int64_t begin, end, own_cache_line[6]; } workers[PL_TRACED_WORKERS];
+} pl_traced;
+
+PL_SEPARATE void pl_traced_task(void *closure, int64_t task, int32_t worker)
+{
+    pl_traced *traced = (pl_traced *)closure;
+    if (worker < PL_TRACED_WORKERS && traced->workers[worker].end < 0)
+        traced->workers[worker].begin = traced->clock();
+    traced->run(traced->call, task, worker);
+    if (worker < PL_TRACED_WORKERS) traced->workers[worker].end = traced->clock();
+}
+
+static inline void pl_record(planish_trace *trace, int32_t dispatch, int32_t worker, int64_t begin, int64_t end)
+{
+    const planish_event event = {dispatch, worker, begin, end};
+    if (trace->count < trace->capacity) trace->events[trace->count++] = event;
+}
+
+PL_SEPARATE void pl_run_traced(planish_context *context, pl_call *call, int32_t number, planish_task run, int64_t tasks)
+{
+    const int32_t workers = context->workers < PL_TRACED_WORKERS ? context->workers : PL_TRACED_WORKERS;
+    pl_traced traced;
+    traced.run = run, traced.call = call, traced.clock = context->trace->clock;
+    for (int32_t worker = 0; worker < workers; ++worker) traced.workers[worker].end = -1;
+    const int64_t begin = traced.clock();
+    if (tasks > 1 && workers > 1 && context->parallel_for) pl_run(context, pl_traced_task, &traced, tasks);
+    else pl_run(context, run, call, tasks);
+    pl_record(context->trace, number, -1, begin, traced.clock());
+    for (int32_t worker = 0; worker < workers; ++worker)
+        if (traced.workers[worker].end >= 0)
+            pl_record(context->trace, number, worker, traced.workers[worker].begin, traced.workers[worker].end);
+}
+
+/* Returns whether the run may go on. */
+PL_SEPARATE int pl_dispatch(planish_context *context, pl_call *call, int32_t number, planish_task run,
+                            int64_t tasks, const void *const *bindings, const int64_t *scalars)
+{
+    call->bindings = bindings;
+    call->scalars = scalars;
+    if (context->trace) pl_run_traced(context, call, number, run, tasks);
+    else pl_run(context, run, call, tasks);
+    if (context->error.code == PLANISH_OK) return 1;
+    context->error.where = number;
+    return 0;
+}
+
+#endif

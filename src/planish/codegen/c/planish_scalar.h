@@ -1,0 +1,154 @@
+/* The scalar operations that C lacks, or leaves undefined for some arguments. Plain C99. */
+#ifndef PLANISH_SCALAR_H
+#define PLANISH_SCALAR_H
+
+#include <math.h>
+
+#include "planish_context.h"
+
+/* What a dispatch gives its tasks. */
+typedef struct pl_call {
+    const void *const *bindings;
+    const int64_t *scalars;
+    char *scratch;
+    int64_t scratch_bytes; /* of one worker */
+    planish_error *error;
+} pl_call;
+
+/* Sizes round down, like Python's integers. */
+static inline int64_t pl_quotient(int64_t a, int64_t b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
+static inline int64_t pl_remainder(int64_t a, int64_t b) { return a - pl_quotient(a, b) * b; }
+static inline int64_t pl_minimum(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t pl_maximum(int64_t a, int64_t b) { return a > b ? a : b; }
+
+/* Integers wrap, which U, an unsigned type at least as wide as int, makes defined. */
+#define PL_INTEGER(S, T, U)                                                                          \
+    static inline T pl_neg_##S(T a) { return (T)(0 - (U)a); }                                        \
+    static inline T pl_add_##S(T a, T b) { return (T)((U)a + (U)b); }                                \
+    static inline T pl_sub_##S(T a, T b) { return (T)((U)a - (U)b); }                                \
+    static inline T pl_mul_##S(T a, T b) { return (T)((U)a * (U)b); }                                \
+    static inline T pl_fma_##S(T a, T b, T c) { return (T)((U)a * (U)b + (U)c); }                    \
+    static inline T pl_max_##S(T a, T b) { return a > b ? a : b; }                                   \
+    static inline T pl_min_##S(T a, T b) { return a < b ? a : b; }                                   \
+    static inline T pl_not_##S(T a) { return (T)~a; }                                                \
+    static inline T pl_shift_left_##S(T a, T b) { return (U)b < 8 * sizeof a ? (T)((U)a << b) : 0; } \
+    static inline T pl_raise_##S(T a, U b)                                                           \
+    {                                                                                                \
+        U result = 1;                                                                                \
+        for (U square = (U)a; b; b >>= 1, square *= square)                                          \
+            if (b & 1) result *= square;                                                             \
+        return (T)result;                                                                            \
+    }
+
+#define PL_UNSIGNED(S, T, U)                                                                  \
+    PL_INTEGER(S, T, U)                                                                       \
+    static inline T pl_abs_##S(T a) { return a; }                                             \
+    static inline T pl_sign_##S(T a) { return a != 0; }                                       \
+    static inline T pl_div_##S(T a, T b) { return b ? (T)(a / b) : 0; }                       \
+    static inline T pl_fmod_##S(T a, T b) { return b ? (T)(a % b) : 0; }                      \
+    static inline T pl_mod_##S(T a, T b) { return pl_fmod_##S(a, b); }                        \
+    static inline T pl_pow_##S(T a, T b) { return pl_raise_##S(a, b); }                       \
+    static inline T pl_shift_right_##S(T a, T b) { return b < 8 * sizeof a ? (T)(a >> b) : 0; }
+
+/* Dividing the lowest value by -1 traps just as dividing by zero does. */
+#define PL_SIGNED(S, T, U)                                                                            \
+    PL_INTEGER(S, T, U)                                                                               \
+    static inline T pl_abs_##S(T a) { return a < 0 ? pl_neg_##S(a) : a; }                             \
+    static inline T pl_sign_##S(T a) { return (T)((a > 0) - (a < 0)); }                               \
+    static inline T pl_div_##S(T a, T b) { return b == -1 ? pl_neg_##S(a) : b ? (T)(a / b) : 0; }     \
+    static inline T pl_fmod_##S(T a, T b) { return b && b != -1 ? (T)(a % b) : 0; }                   \
+    static inline T pl_mod_##S(T a, T b)                                                              \
+    {                                                                                                 \
+        const T rest = pl_fmod_##S(a, b);                                                             \
+        return rest && (rest < 0) != (b < 0) ? (T)(rest + b) : rest;                                  \
+    }                                                                                                 \
+    static inline T pl_pow_##S(T a, T b)                                                              \
+    {                                                                                                 \
+        return b >= 0 ? pl_raise_##S(a, (U)b) : a == 1 || a == -1 ? pl_raise_##S(a, (U)b & 1) : 0;    \
+    }                                                                                                 \
+    static inline T pl_shift_right_##S(T a, T b) { return (T)((U)b < 8 * sizeof a ? a >> b : -(a < 0)); }
+
+PL_SIGNED(i8, int8_t, uint32_t)
+PL_SIGNED(i16, int16_t, uint32_t)
+PL_SIGNED(i32, int32_t, uint32_t)
+PL_SIGNED(i64, int64_t, uint64_t)
+PL_UNSIGNED(u8, uint8_t, uint32_t)
+PL_UNSIGNED(u16, uint16_t, uint32_t)
+PL_UNSIGNED(u32, uint32_t, uint32_t)
+PL_UNSIGNED(u64, uint64_t, uint64_t)
+
+static inline uint8_t pl_not_bool(uint8_t a) { return !a; }
+static inline uint8_t pl_max_bool(uint8_t a, uint8_t b) { return a | b; }
+static inline uint8_t pl_min_bool(uint8_t a, uint8_t b) { return a & b; }
+
+/* F is what math.h appends to its functions' names for the type. */
+#define PL_FLOAT(S, T, F)                                                                             \
+    static inline T pl_fma_##S(T a, T b, T c) { return a * b + c; }                                   \
+    static inline T pl_max_##S(T a, T b) { return a > b || a != a ? a : b; }                          \
+    static inline T pl_min_##S(T a, T b) { return a < b || a != a ? a : b; }                          \
+    static inline T pl_larger_##S(T a, T b) { return a > b ? a : b; }                                 \
+    static inline T pl_smaller_##S(T a, T b) { return a < b ? a : b; }                                \
+    static inline T pl_sign_##S(T a) { return a > 0 ? 1 : a < 0 ? -1 : a; }                           \
+    static inline T pl_exp_negative_##S(T a) { return exp##F(a); }                                    \
+    static inline T pl_sigmoid_##S(T a) { return 1 / (1 + exp##F(-a)); }                              \
+    static inline T pl_gelu_##S(T a) { return a / 2 * (1 + erf##F(a * (T)0.70710678118654752)); }     \
+    static inline T pl_gelu_tanh_##S(T a)                                                             \
+    {                                                                                                 \
+        return a * pl_sigmoid_##S((T)1.5957691216057307 * (a + (T)0.044715 * a * a * a));             \
+    }                                                                                                 \
+    static inline T pl_mod_##S(T a, T b)                                                              \
+    {                                                                                                 \
+        const T rest = fmod##F(a, b);                                                                 \
+        return rest == 0 ? copysign##F(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;               \
+    }
+
+PL_FLOAT(f32, float, f)
+PL_FLOAT(f64, double, )
+
+/* A float's whole part, wrapped to 64 bits; zero for NaN and for what no 64-bit integer holds. */
+static inline uint64_t pl_truncate(double a)
+{
+    if (a >= -0x1p63 && a < 0x1p63) return (uint64_t)(int64_t)a;
+    return a > 0 && a < 0x1p64 ? (uint64_t)a : 0;
+}
+
+typedef union pl_word { float value; uint32_t bits; } pl_word;
+static inline uint32_t pl_bits(float value) { pl_word word; word.value = value; return word.bits; }
+static inline float pl_from_bits(uint32_t bits) { pl_word word; word.bits = bits; return word.value; }
+
+static inline float pl_bf16_to_f32(uint16_t a) { return pl_from_bits((uint32_t)a << 16); }
+
+static inline uint16_t pl_f32_to_bf16(float a)
+{
+    const uint32_t bits = pl_bits(a);
+    return (uint16_t)(a != a ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+static inline float pl_f16_to_f32(uint16_t a)
+{
+    const uint32_t sign = (uint32_t)(a & 0x8000) << 16, size = a & 0x7fffu;
+    if (size < 0x400) return pl_from_bits(sign | pl_bits((float)size * 0x1p-24f));
+    return pl_from_bits(sign | ((size << 13) + (size >= 0x7c00 ? 0x70000000u : 0x38000000u)));
+}
+
+static inline uint16_t pl_f32_to_f16(float a)
+{
+    const uint32_t sign = pl_bits(a) >> 16 & 0x8000, size = pl_bits(a) & 0x7fffffff;
+    if (size >= 0x47800000) return (uint16_t)(sign | (a != a ? 0x7e00 : 0x7c00));
+    /* Beside 0.5, a float's last bit is worth the smallest float16, so the addition does the rounding. */
+    if (size < 0x38800000) return (uint16_t)(sign | (pl_bits(pl_from_bits(size) + 0.5f) - pl_bits(0.5f)));
+    return (uint16_t)(sign | (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13);
+}
+
+/* Rounds to the odd neighbour, after which rounding to fewer bits is as good as rounding once. */
+static inline float pl_round_to_odd(double a)
+{
+    const float nearest = (float)a;
+    if (nearest == a || a != a) return nearest;
+    return pl_from_bits((pl_bits(nearest) - (fabs(nearest) > fabs(a))) | 1);
+}
+
+static inline uint16_t pl_f64_to_f16(double a) { return pl_f32_to_f16(pl_round_to_odd(a)); }
+static inline uint16_t pl_f64_to_bf16(double a) { return pl_f32_to_bf16(pl_round_to_odd(a)); }
+
+#endif

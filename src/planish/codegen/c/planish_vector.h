@@ -1,0 +1,162 @@
+/* Vectors of PL_LANES floats (vf) and their masks (vm), on GCC's and Clang's vector extensions.
+ *
+ * The few operations that compilers do not find by themselves go to builtins where the instruction set is known,
+ * and have a portable form for the rest. The intrinsics headers are left out: reading them takes longer than
+ * compiling a small model. */
+#ifndef PLANISH_VECTOR_H
+#define PLANISH_VECTOR_H
+
+#include "planish_scalar.h"
+
+#define PL_INLINE static inline __attribute__((always_inline, unused))
+
+typedef float pl_vf __attribute__((vector_size(4 * PL_LANES)));
+typedef int32_t pl_vm __attribute__((vector_size(4 * PL_LANES)));
+typedef uint32_t pl_vu __attribute__((vector_size(4 * PL_LANES)));
+typedef float pl_unaligned __attribute__((vector_size(4 * PL_LANES), aligned(4), may_alias));
+
+#if PL_LANES == 4
+#define PL_EACH(F) F(0), F(1), F(2), F(3)
+#elif PL_LANES == 8
+#define PL_EACH(F) F(0), F(1), F(2), F(3), F(4), F(5), F(6), F(7)
+#else
+#define PL_EACH(F) F(0), F(1), F(2), F(3), F(4), F(5), F(6), F(7), F(8), F(9), F(10), F(11), F(12), F(13), F(14), F(15)
+#endif
+
+#define PL_AVX2 0
+#define PL_AVX512 0
+#define PL_NEON 0
+#if PL_LANES == 8 && defined(__AVX2__) && defined(__FMA__)
+#undef PL_AVX2
+#define PL_AVX2 1
+#elif PL_LANES == 16 && defined(__AVX512F__)
+#undef PL_AVX512
+#define PL_AVX512 1
+#elif PL_LANES == 4 && defined(__aarch64__)
+#undef PL_NEON
+#define PL_NEON 1
+#include <arm_neon.h>
+#endif
+
+#define PL_SAME(lane) a
+#define PL_NUMBER(lane) lane
+#define PL_STRIDED(lane) p[lane * stride]
+#define PL_TRUTH(lane) p[lane]
+
+PL_INLINE pl_vf pl_splat_vf(float a) { return (pl_vf){PL_EACH(PL_SAME)}; }
+PL_INLINE pl_vm pl_splat_vm(int32_t a) { return (pl_vm){PL_EACH(PL_SAME)} != 0; }
+PL_INLINE pl_vm pl_lanes_below_vm(int64_t count) { return (pl_vm){PL_EACH(PL_NUMBER)} < (int32_t)count; }
+PL_INLINE pl_vm pl_not_vm(pl_vm a) { return ~a; }
+PL_INLINE pl_vf pl_select_vf(pl_vm m, pl_vf a, pl_vf b) { return (pl_vf)((m & (pl_vm)a) | (~m & (pl_vm)b)); }
+PL_INLINE pl_vf pl_vm_to_vf(pl_vm a) { return (pl_vf)(a & (pl_vm)pl_splat_vf(1)); }
+PL_INLINE pl_vm pl_vf_to_vm(pl_vf a) { return a != 0; }
+PL_INLINE pl_vf pl_abs_vf(pl_vf a) { return (pl_vf)((pl_vm)a & 0x7fffffff); }
+
+PL_INLINE pl_vf pl_load_vf(const float *p) { return *(const pl_unaligned *)p; }
+PL_INLINE void pl_store_vf(float *p, pl_vf a) { *(pl_unaligned *)p = a; }
+PL_INLINE pl_vf pl_load_strided_vf(const float *p, int64_t stride) { return (pl_vf){PL_EACH(PL_STRIDED)}; }
+PL_INLINE pl_vm pl_load_vm(const uint8_t *p) { return (pl_vm){PL_EACH(PL_TRUTH)} != 0; }
+
+PL_INLINE pl_vm pl_load_first_vm(const uint8_t *p, int64_t count)
+{
+    pl_vm result = {0};
+    for (int lane = 0; lane < count; ++lane) result[lane] = -(p[lane] != 0);
+    return result;
+}
+
+/* AddressSanitizer does not see into masked accesses, so a checked build takes the portable form. */
+PL_INLINE pl_vf pl_load_first_vf(const float *p, int64_t count)
+{
+#if PL_AVX2 && !defined(PL_CHECKED)
+    return __builtin_ia32_maskloadps256((const pl_vf *)p, pl_lanes_below_vm(count));
+#elif PL_AVX512 && !defined(PL_CHECKED)
+    return __builtin_ia32_loadups512_mask(p, pl_splat_vf(0), (uint16_t)((1u << count) - 1));
+#else
+    pl_vf result = {0};
+    for (int lane = 0; lane < count; ++lane) result[lane] = p[lane];
+    return result;
+#endif
+}
+
+PL_INLINE void pl_store_first_vf(float *p, pl_vf a, int64_t count)
+{
+#if PL_AVX512 && !defined(PL_CHECKED)
+    __builtin_ia32_storeups512_mask(p, a, (uint16_t)((1u << count) - 1));
+#else
+    /* AVX2's masked store is slower on AMD than a few plain ones. */
+    const char *from = (const char *)&a;
+    if (PL_LANES > 8 && count & 8) __builtin_memcpy(p, from, 32), p += 8, from += 32;
+    if (PL_LANES > 4 && count & 4) __builtin_memcpy(p, from, 16), p += 4, from += 16;
+    if (count & 2) __builtin_memcpy(p, from, 8), p += 2, from += 8;
+    if (count & 1) __builtin_memcpy(p, from, 4);
+#endif
+}
+
+/* GCC leaves a chain of multiply-adds unfused when it tunes for AMD, so it is told. */
+PL_INLINE pl_vf pl_fma_vf(pl_vf a, pl_vf b, pl_vf c)
+{
+#if PL_AVX2 && !defined(__clang__)
+    return __builtin_ia32_vfmaddps256(a, b, c);
+#elif PL_AVX512 && !defined(__clang__)
+    return __builtin_ia32_vfmaddps512_mask(a, b, c, 0xffff, 4);
+#else
+    return a * b + c;
+#endif
+}
+
+/* Where b is NaN, so is the result. Where only a is, the result is a or b. */
+#if PL_AVX2
+PL_INLINE pl_vf pl_larger_vf(pl_vf a, pl_vf b) { return __builtin_ia32_maxps256(a, b); }
+PL_INLINE pl_vf pl_smaller_vf(pl_vf a, pl_vf b) { return __builtin_ia32_minps256(a, b); }
+#elif PL_AVX512 && !defined(__clang__)
+PL_INLINE pl_vf pl_larger_vf(pl_vf a, pl_vf b) { return __builtin_ia32_maxps512_mask(a, b, a, 0xffff, 4); }
+PL_INLINE pl_vf pl_smaller_vf(pl_vf a, pl_vf b) { return __builtin_ia32_minps512_mask(a, b, a, 0xffff, 4); }
+#elif PL_NEON
+PL_INLINE pl_vf pl_larger_vf(pl_vf a, pl_vf b) { return (pl_vf)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
+PL_INLINE pl_vf pl_smaller_vf(pl_vf a, pl_vf b) { return (pl_vf)vminq_f32((float32x4_t)a, (float32x4_t)b); }
+#else
+PL_INLINE pl_vf pl_larger_vf(pl_vf a, pl_vf b) { return pl_select_vf(a > b, a, b); }
+PL_INLINE pl_vf pl_smaller_vf(pl_vf a, pl_vf b) { return pl_select_vf(a < b, a, b); }
+#endif
+
+/* NaN wins on either side: all bits set is a NaN. */
+PL_INLINE pl_vf pl_max_vf(pl_vf a, pl_vf b) { return (pl_vf)((pl_vm)pl_larger_vf(a, b) | (a != a)); }
+PL_INLINE pl_vf pl_min_vf(pl_vf a, pl_vf b) { return (pl_vf)((pl_vm)pl_smaller_vf(a, b) | (a != a)); }
+
+/* Compilers turn these loops into one instruction where there is one. */
+#define PL_BY_LANE(name, function)                                              \
+    PL_INLINE pl_vf pl_##name##_vf(pl_vf a)                                     \
+    {                                                                           \
+        for (int lane = 0; lane < PL_LANES; ++lane) a[lane] = function(a[lane]); \
+        return a;                                                               \
+    }
+
+#if PL_AVX2
+PL_INLINE pl_vf pl_floor_vf(pl_vf a) { return __builtin_ia32_roundps256(a, 9); }
+PL_INLINE pl_vf pl_ceil_vf(pl_vf a) { return __builtin_ia32_roundps256(a, 10); }
+#else
+PL_BY_LANE(floor, floorf)
+PL_BY_LANE(ceil, ceilf)
+#endif
+PL_BY_LANE(round, rintf)
+PL_BY_LANE(sqrt, sqrtf)
+
+#define PL_ACROSS(name, combine)                                                           \
+    PL_INLINE float pl_across_##name##_vf(pl_vf a)                                         \
+    {                                                                                      \
+        float parts[PL_LANES];                                                             \
+        pl_store_vf(parts, a);                                                             \
+        _Pragma("GCC unroll 4") for (int half = PL_LANES / 2; half > 0; half /= 2)         \
+            _Pragma("GCC unroll 8") for (int lane = 0; lane < half; ++lane)                \
+                parts[lane] = combine(parts[lane], parts[lane + half]);                    \
+        return parts[0];                                                                   \
+    }
+#define PL_PLUS(a, b) (a + b)
+#define PL_TIMES(a, b) (a * b)
+
+PL_ACROSS(add, PL_PLUS)
+PL_ACROSS(mul, PL_TIMES)
+PL_ACROSS(max, pl_max_f32)
+PL_ACROSS(min, pl_min_f32)
+
+#endif

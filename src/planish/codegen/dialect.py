@@ -1,0 +1,101 @@
+"""How C spells types and operations."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from planish.ir.dtype import DType
+from planish.ir.expression import Fn
+from planish.ir.loop import Intrinsic, Type
+
+_SCALARS = {
+    **{dtype: f"{dtype}_t" for dtype in DType if dtype.is_integer},
+    DType.BOOL: "uint8_t",
+    DType.F16: "uint16_t",
+    DType.BF16: "uint16_t",
+    DType.F32: "float",
+    DType.F64: "double",
+}
+_VECTORS = {DType.F32: "vf", DType.BOOL: "vm"}
+_COMPARISONS = {Fn.EQUAL: "({} == {})", Fn.LESS: "({} < {})", Fn.LESS_EQUAL: "({} <= {})"}
+_FLOAT_OPERATORS = {
+    Fn.NEG: "(-{})",
+    Fn.ADD: "({} + {})",
+    Fn.SUB: "({} - {})",
+    Fn.MUL: "({} * {})",
+    Fn.DIV: "({} / {})",
+}
+_BIT_OPERATORS = {Fn.AND: "({} & {})", Fn.OR: "({} | {})", Fn.XOR: "({} ^ {})"}
+_MATH_H = {
+    **{
+        fn: fn.value
+        for fn in (Fn.FLOOR, Fn.CEIL, Fn.SQRT, Fn.EXP, Fn.LOG, Fn.LOG1P, Fn.EXPM1, Fn.TANH, Fn.ERF)
+    },
+    **{fn: fn.value for fn in (Fn.SIN, Fn.COS, Fn.TAN, Fn.ASIN, Fn.ACOS, Fn.ATAN, Fn.SINH, Fn.COSH)},
+    **{fn: fn.value for fn in (Fn.ASINH, Fn.ACOSH, Fn.ATANH, Fn.FMOD, Fn.POW)},
+    Fn.ABS: "fabs",
+    Fn.ROUND: "rint",
+}
+
+
+def suffix(kind: Type) -> str:
+    """What the headers' functions for this type end in."""
+    return _VECTORS[kind.dtype] if kind.lanes > 1 else kind.dtype.name.lower()
+
+
+def type_name(kind: Type) -> str:
+    return f"pl_{suffix(kind)}" if kind.lanes > 1 else _SCALARS[kind.dtype]
+
+
+def number(value: float, kind: Type) -> str:
+    if kind.lanes > 1:
+        return f"pl_splat_{suffix(kind)}({number(value, Type(kind.dtype))})"
+    if kind.dtype not in (DType.F32, DType.F64):
+        if value == -(2**63):
+            return "INT64_MIN"
+        return f"{int(value)}u" if value >= 2**63 else f"({int(value)})" if value < 0 else str(int(value))
+    if not math.isfinite(value):
+        return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "(-INFINITY)"
+    text = f"{np.float32(value)!s}f" if kind.dtype is DType.F32 else repr(float(value))
+    return f"({text})" if text.startswith("-") else text
+
+
+def operation(function: Fn | Intrinsic, arguments: tuple[Type, ...], result: Type) -> str:
+    """A format string with a `{}` for each argument."""
+    kind, holes = arguments[-1], ", ".join(["{}"] * len(arguments))
+    if function is Fn.CAST:
+        return _cast(kind, result)
+    if function is Intrinsic.LANE:
+        return "{}[{}]" if result.dtype is DType.F32 else "({}[{}] != 0)"
+    if function in (Intrinsic.SPLAT, Intrinsic.LANES_BELOW):
+        kind = result
+    if function is Fn.SELECT and kind.lanes == 1:
+        return "({} ? {} : {})"
+    if isinstance(function, Fn):
+        operators = _COMPARISONS | (_FLOAT_OPERATORS if kind.dtype.is_float else _BIT_OPERATORS)
+        if function in operators:
+            return operators[function]
+        if kind.lanes == 1 and kind.dtype.is_float and function in _MATH_H:
+            return f"{_MATH_H[function]}{'f' * (kind.dtype is DType.F32)}({holes})"
+    return f"pl_{function}_{suffix(kind)}({holes})"
+
+
+def _cast(source: Type, result: Type) -> str:
+    if source.lanes > 1 or source.dtype.is_half or result.dtype.is_half:
+        return f"pl_{suffix(source)}_to_{suffix(result)}({{}})"
+    if result.dtype is DType.BOOL:
+        return "({} != 0)"
+    if source.dtype.is_float and result.dtype.is_integer:
+        return f"(({type_name(result)})pl_truncate({{}}))"
+    return f"(({type_name(result)}){{}})"
+
+
+def comment(text: str) -> str:
+    """A one-line comment that shows any text, and that no text can end, continue or escape from."""
+    plain = text.encode("unicode_escape").decode("ascii")
+    for dangerous in ("*/", "/*", "??"):
+        while dangerous in plain:
+            plain = plain.replace(dangerous, f"{dangerous[0]}\\{dangerous[1]}")
+    return f"/* {plain} */"

@@ -1,0 +1,109 @@
+"""The Kernel form's printer and verifier."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+
+from planish.errors import InvalidIR
+from planish.ir import expression as ex
+from planish.ir import size as sizes
+from planish.ir.expression import Expr, Slot
+from planish.ir.kernel import Kernel, Reduction, Stage
+from planish.ir.size import Size, Symbol
+from planish.ir.tensor import Value
+
+
+def format_kernel(kernel: Kernel) -> str:
+    stage = kernel.stage
+    lines = [f"{type(stage.anchor).__name__.lower()} over {_ranges(stage.axes)}"]
+    lines[0] += f"  # {', '.join(map(repr, kernel.origins))}" * bool(kernel.origins)
+    for number, operand in enumerate(stage.operands):
+        value = _expression(operand.value, lines)
+        lines.append(f"  operand {number} at {list(operand.index)} of {_ranges(operand.axes)} -> {value}")
+    for field in dataclasses.fields(stage.anchor):
+        text = _attribute(getattr(stage.anchor, field.name), lines)
+        lines.append(f"  {field.name}: {text}")
+    for store in stage.stores:
+        value = _expression(store.value, lines)
+        lines.append(f"  {_element(store.tensor, store.index)} = {value}")
+    return "\n".join(lines)
+
+
+def _ranges(axes: Iterable[Symbol]) -> str:
+    return f"({', '.join(f'{axis} < {axis.extent}' for axis in axes)})"
+
+
+def _element(tensor: Value, index: Sequence[Size]) -> str:
+    return f"{tensor.name!r}{list(index)}"
+
+
+def _attribute(value: object, lines: list[str]) -> str:
+    match value:
+        case tuple():
+            return ", ".join(_attribute(item, lines) for item in value)
+        case Symbol():
+            return f"{value} < {value.extent}"
+        case Reduction():
+            return f"{value.result.name} = {value.function} of {_expression(value.value, lines)}"
+        case Expr():
+            return _expression(value, lines)
+    return str(value)
+
+
+def _expression(root: Expr, lines: list[str]) -> str:
+    """The expression's text. What it uses twice is named on a line of its own, added to `lines`."""
+    nodes = ex.walk(root)
+    uses = Counter(child for node in nodes for child in node.children)
+    texts: dict[Expr, str] = {}
+    for node in nodes:
+        parts = [texts[child] for child in node.children]
+        match node:
+            case ex.Literal():
+                text = repr(node.value)
+            case ex.Index():
+                text = str(node.size)
+            case Slot():
+                text = node.name
+            case ex.Load():
+                text = _element(node.tensor, node.index)
+            case ex.Apply():
+                text = f"{node.dtype if node.function is ex.Fn.CAST else node.function}({', '.join(parts)})"
+            case ex.Guard():
+                text = f"({parts[0]} if {' and '.join(f'{c} >= 0' for c in node.conditions)} else {parts[1]})"
+            case _:
+                assert isinstance(node, ex.Lookup)
+                text = f"({parts[1]} with {node.symbol} = {parts[0]})"
+        if uses[node] > 1 and parts:
+            lines.append(f"  t{len(lines)} = {text}")
+            text = f"t{len(lines) - 1}"
+        texts[node] = text
+    return texts[root]
+
+
+def verify_kernels(kernels: Iterable[Kernel], given: Iterable[Value], symbols: Collection[Symbol]) -> None:
+    """Check that kernels read only what is given or stored earlier, at indices made of their own axes."""
+    available = {value.name for value in given}
+    for kernel in kernels:
+        for tensor in kernel.stage.reads:
+            if tensor.name not in available and tensor.count != 0:
+                raise InvalidIR(f"{tensor.name!r} is read before it is stored")
+        _verify_stage(kernel.stage, set(symbols))
+        available.update(tensor.name for tensor in kernel.stage.writes)
+
+
+def _verify_stage(stage: Stage, symbols: set[Symbol]) -> None:
+    for load in ex.loads(*stage.expressions):
+        if len(load.index) != load.tensor.rank or load.dtype is not load.tensor.dtype:
+            raise InvalidIR(f"a load does not fit {load.tensor.name!r}")
+    for operand in stage.operands:
+        if len(operand.index) != len(operand.axes) or ex.symbols_of(operand.value) - symbols - set(
+            operand.axes
+        ):
+            raise InvalidIR("an operand is not a function of its own axes")
+    for store in stage.stores:
+        if len(store.index) != store.tensor.rank or store.value.dtype is not store.tensor.dtype:
+            raise InvalidIR(f"a store does not fit {store.tensor.name!r}")
+        if ex.symbols_of(store.value).union(*map(sizes.symbols, store.index)) - symbols - set(stage.axes):
+            raise InvalidIR(f"the store to {store.tensor.name!r} is not a function of the stage's axes")

@@ -1,0 +1,144 @@
+"""The Loop form's printer and verifier."""
+
+from __future__ import annotations
+
+from planish.errors import InvalidIR
+from planish.ir import loop
+from planish.ir import size as sizes
+from planish.ir.loop import Block, Function, Memory, Term, Type, Variable
+from planish.ir.size import Size, Symbol
+
+
+def format_function(function: Function) -> str:
+    parameters = [f"{memory.name}: {memory.dtype}" for memory in function.bindings]
+    parameters += map(str, function.scalars)
+    lines = [
+        f"{function.name}({', '.join(parameters)}) for {function.task} in range({function.task.extent}):"
+    ]
+    lines += [f"  {memory.name}: {memory.dtype} = scratch at {offset}" for memory, offset in function.scratch]
+    return "\n".join(lines + _lines(function.body))
+
+
+def _term(term: Term) -> str:
+    match term:
+        case Variable():
+            return term.name
+        case loop.Number():
+            return repr(term.value)
+        case loop.IndexValue():
+            return str(term.size)
+        case loop.Read():
+            return _place(term.memory, term.offset, term.count) + f" by {term.stride}" * (term.stride != 1)
+        case loop.Call():
+            return f"{term.function}({', '.join(map(_term, term.arguments))})"
+
+
+def _place(memory: Memory, offset: Size, count: Size | None = None) -> str:
+    return f"{memory.name}[{offset}{'' if count is None else f'; {count} lanes'}]"
+
+
+def _lines(block: Block) -> list[str]:
+    lines: list[str] = []
+    for each in block:
+        match each:
+            case loop.Declare():
+                lines.append(f"{each.variable.name}: {each.variable.type} = {_term(each.value)}")
+            case loop.Assign():
+                lane = "" if each.lane is None else f"[{each.lane}]"
+                lines.append(f"{each.variable.name}{lane} = {_term(each.value)}")
+            case loop.DeclareIndex():
+                lines.append(f"{each.symbol} = {each.value}")
+            case loop.CheckIndex():
+                lines.append(f"{each.symbol} = checked({_term(each.position)}, {each.extent})")
+            case loop.Write():
+                lines.append(f"{_place(each.memory, each.offset, each.count)} = {_term(each.value)}")
+            case loop.Prefetch():
+                lines.append(f"prefetch {_place(each.memory, each.offset)}")
+            case loop.For():
+                lines += [f"for {each.symbol} in range({each.start}, {each.stop}):", *_lines(each.body)]
+            case loop.If():
+                lines += [f"if {' and '.join(f'{c} >= 0' for c in each.conditions)}:", *_lines(each.then)]
+                lines += ["else:", *_lines(each.otherwise)] if each.otherwise else []
+    return ["  " + line for line in lines]
+
+
+def verify_function(function: Function) -> None:
+    """Check that everything is declared before it is used, and that types agree."""
+    outer = {
+        *function.bindings,
+        *(memory for memory, _ in function.scratch),
+        *function.scalars,
+        function.task,
+    }
+    _Verifier(function.name).block(function.body, dict.fromkeys(outer, False))
+
+
+_Scope = dict[Memory | Symbol | Variable, bool]  # What is visible, and whether it may be assigned.
+
+
+class _Verifier:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def require(self, condition: bool, complaint: str, subject: object) -> None:
+        if not condition:
+            raise InvalidIR(f"in {self.name}, {subject} {complaint}")
+
+    def indices(self, scope: _Scope, *used: Size | None) -> None:
+        for symbol in (symbol for size in used if size is not None for symbol in sizes.symbols(size)):
+            self.require(symbol in scope, "is not declared", symbol)
+
+    def access(self, scope: _Scope, memory: Memory, element: Type) -> None:
+        self.require(memory in scope, "is not declared", memory.name)
+        self.require(memory.dtype is element.dtype, f"does not hold {element}", memory.name)
+
+    def term(self, scope: _Scope, term: Term) -> None:
+        match term:
+            case Variable():
+                self.require(term in scope, "is not declared", term.name)
+            case loop.IndexValue():
+                self.indices(scope, term.size)
+            case loop.Read():
+                self.access(scope, term.memory, term.type)
+                self.indices(scope, term.offset, term.count, term.stride)
+            case loop.Call():
+                for argument in term.arguments:
+                    self.term(scope, argument)
+
+    def block(self, block: Block, outer: _Scope) -> None:
+        scope = dict(outer)
+        for each in block:
+            match each:
+                case loop.Declare():
+                    self.term(scope, each.value)
+                    self.require(
+                        each.variable.type == each.value.type, "has another type", each.variable.name
+                    )
+                    scope[each.variable] = each.mutable
+                case loop.Assign():
+                    self.term(scope, each.value)
+                    self.indices(scope, each.lane)
+                    wanted = each.variable.type if each.lane is None else Type(each.variable.type.dtype)
+                    fits = scope.get(each.variable, False) and each.value.type == wanted
+                    self.require(fits, f"cannot be assigned a {each.value.type}", each.variable.name)
+                case loop.DeclareIndex():
+                    self.indices(scope, each.value)
+                    scope[each.symbol] = False
+                case loop.CheckIndex():
+                    self.term(scope, each.position)
+                    self.indices(scope, each.extent)
+                    scope[each.symbol] = False
+                case loop.Write():
+                    self.term(scope, each.value)
+                    self.access(scope, each.memory, each.value.type)
+                    self.indices(scope, each.offset, each.count)
+                case loop.Prefetch():
+                    self.access(scope, each.memory, Type(each.memory.dtype))
+                    self.indices(scope, each.offset)
+                case loop.For():
+                    self.indices(scope, each.start, each.stop)
+                    self.block(each.body, {**scope, each.symbol: False})
+                case loop.If():
+                    self.indices(scope, *each.conditions)
+                    self.block(each.then, scope)
+                    self.block(each.otherwise, scope)

@@ -1,0 +1,63 @@
+"""Give a kernel its signature. Kernels that differ only in their tensors' names become equal."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from planish.ir import expression as ex
+from planish.ir import size as sizes
+from planish.ir.expression import Expr, Load
+from planish.ir.kernel import Stage, Store
+from planish.ir.size import Size, Symbol
+from planish.ir.tensor import Value
+
+
+@dataclass(frozen=True)
+class Bound:
+    stage: Stage  # Over `parameters`.
+    parameters: tuple[Value, ...]
+    arguments: tuple[tuple[str, int], ...]  # For each parameter, a tensor's name and an offset in elements.
+
+
+def replaceable(stage: Stage, dying: Collection[Value]) -> Value | None:
+    """A tensor that the stage's only store may overwrite: it reads an element just where it writes one."""
+    if len(stage.stores) > 1:
+        return None
+    (store,) = stage.stores
+    elsewhere = {load.tensor for load in ex.loads(*(operand.value for operand in stage.operands))}
+    elsewhere |= {load.tensor for load in ex.loads(store.value) if load.index != store.index}
+    fits = (load.tensor for load in ex.loads(store.value) if load.tensor.type == store.tensor.type)
+    return next((tensor for tensor in fits if tensor in dying and tensor not in elsewhere), None)
+
+
+def bind(stage: Stage, replaced: Value | None) -> Bound:
+    """With `replaced`, the stage's store goes through that tensor's parameter."""
+    if replaced is not None:
+        stage = dataclasses.replace(stage, stores=(dataclasses.replace(stage.stores[0], tensor=replaced),))
+    # Where a piece of a concat starts belongs to the binding, so that equal pieces share their code.
+    offsets = dict.fromkeys(stage.reads, 0)
+    for store in stage.stores:
+        start = sizes.terms(store.index[0]).get((), 0)
+        plain = sizes.at_most(0, start) and sizes.at_most(start, store.index[0])
+        offsets.setdefault(store.tensor, start if plain else 0)
+    parameters = {tensor: Value(f"b{number}", tensor.dtype, (0,)) for number, tensor in enumerate(offsets)}
+    looked_up = [node.symbol for node in ex.walk(*stage.expressions) if isinstance(node, ex.Lookup)]
+    renamed: dict[Symbol, Size] = {
+        symbol: sizes.axis(f"at{number}", symbol.extent)
+        for number, symbol in enumerate(dict.fromkeys(looked_up))
+    }
+
+    def rename(node: Expr) -> Expr:
+        return Load(parameters[node.tensor], node.index, node.dtype) if isinstance(node, Load) else node
+
+    stage = stage.rewritten(
+        lambda value: ex.rewrite(ex.substitute(value, renamed) if renamed else value, rename)
+    )
+    stores = (Store(parameters[s.tensor], (s.index[0] - offsets[s.tensor],), s.value) for s in stage.stores)
+    return Bound(
+        dataclasses.replace(stage, stores=tuple(stores)),
+        tuple(parameters.values()),
+        tuple((tensor.name, offset) for tensor, offset in offsets.items()),
+    )

@@ -1,0 +1,43 @@
+"""Operands that are known when compiling."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from planish.ir import expression as ex
+from planish.ir import size as sizes
+from planish.ir.dtype import Array
+from planish.ir.kernel import Operand, extents
+from planish.ir.tensor import Value
+
+
+def without_repeats(array: Array) -> Array:
+    """A broadcast array, with extent 1 along the axes that it repeats."""
+    return (
+        array[tuple(slice(1) if step == 0 else slice(None) for step in array.strides)]
+        if array.ndim
+        else array
+    )
+
+
+def constant_operand(operand: Operand, constants: Mapping[Value, Array]) -> Array | None:
+    """The operand's elements without copying them, if it is a strided view of a constant."""
+    load, shape = operand.value, [n for n in extents(operand.axes) if isinstance(n, int)]
+    if len(shape) < len(operand.axes) or 0 in shape:
+        return None
+    if isinstance(load, ex.Literal):
+        return np.broadcast_to(np.asarray(load.value, load.dtype.numpy), shape)
+    if not isinstance(load, ex.Load) or load.tensor not in constants:
+        return None
+    array = constants[load.tensor]
+    offset = sizes.total(at * step for at, step in zip(load.index, array.strides, strict=True))
+    steps = [step for axis in operand.axes if isinstance(step := sizes.stride(offset, axis), int)]
+    first = [
+        at for i in load.index if isinstance(at := sizes.substitute(i, dict.fromkeys(operand.axes, 0)), int)
+    ]
+    if len(steps) < len(shape) or len(first) < array.ndim:
+        return None
+    corner = array[tuple(slice(at, None) for at in first)]
+    return np.lib.stride_tricks.as_strided(corner, shape, steps, writeable=False)

@@ -1,0 +1,51 @@
+"""What a caller must know about a plan."""
+
+from __future__ import annotations
+
+from planish.ir import size as sizes
+from planish.ir.graph import Graph
+from planish.ir.plan import Plan
+from planish.ir.program import Interface, KernelInfo
+from planish.ir.size import Size
+from planish.ir.tensor import Value
+from planish.ops import Broadcast, Cast, Concat, Gather, GatherElements, GatherND, Reshape, Slice, Transpose
+
+
+def describe(plan: Plan, graph: Graph) -> Interface:
+    kernels = tuple(
+        KernelInfo(step.function.name, len(step.bindings), step.origins) for step in plan.dispatches
+    )
+    return Interface(
+        inputs=plan.inputs,
+        outputs=plan.outputs,
+        symbols=plan.symbols,
+        assumptions=graph.assumptions,
+        arena_bytes=plan.arena_bytes,
+        scratch_bytes=plan.scratch_bytes,
+        kernels=kernels,
+        index_limits=_index_limits(graph),
+        constant_inputs=graph.constant_inputs,
+    )
+
+
+def _index_limits(graph: Graph) -> tuple[tuple[str, Size], ...]:
+    """For each input whose elements reach a gather unchanged, the shortest axis that they index."""
+    limits: dict[Value, Size] = {}
+
+    def limit(value: Value, extent: Size) -> None:
+        limits[value] = sizes.minimum(limits.get(value, extent), extent)
+
+    for node in reversed(graph.nodes):
+        match node.op:
+            case Gather(axis) | GatherElements(axis):
+                limit(node.inputs[1], node.inputs[0].shape[axis])
+            case GatherND(shared):
+                table, positions = node.inputs
+                for extent in table.shape[shared : shared + sizes.typical(positions.shape[-1])]:
+                    limit(positions, extent)
+            case Reshape() | Transpose() | Slice() | Broadcast() | Cast() | Concat() if (
+                node.outputs[0] in limits
+            ):
+                for value in node.inputs:
+                    limit(value, limits[node.outputs[0]])
+    return tuple((value.name, limits[value]) for value in graph.inputs if value in limits)

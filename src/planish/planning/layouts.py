@@ -1,0 +1,134 @@
+"""Give each tensor a layout, and each kernel a template.
+
+Afterwards every load and store is at one offset into a flat buffer. An operand that its template cannot read as
+it is gets staged: packed now if it is constant, else by a map just before.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from planish.ir import expression as ex
+from planish.ir import size as sizes
+from planish.ir.dtype import Array
+from planish.ir.expression import Expr, Load
+from planish.ir.kernel import Axes, Kernel, Map, Operand, Stage, Store
+from planish.ir.layout import Layout
+from planish.ir.size import Size
+from planish.ir.tensor import Value
+from planish.planning.constants import constant_operand, without_repeats
+from planish.planning.fusion import Fusion
+from planish.planning.preferences import layout_following
+from planish.schedules import Machine, Staging, Template, axis_order, choose_template
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What a flat tensor holds."""
+
+    value: Value
+    layout: Layout
+    array: Array | None = None  # A constant's elements, as stored.
+
+
+@dataclass(frozen=True)
+class LaidOut:
+    kernels: tuple[tuple[Kernel, Template], ...]
+    placements: Mapping[str, Placement]  # By name, which a flat tensor shares with its value.
+
+
+def lay_out(fusion: Fusion, inputs: Sequence[Value], machine: Machine) -> LaidOut:
+    planner = _Planner(fusion, machine, (*inputs, *fusion.outputs))
+    for kernel in fusion.kernels:
+        planner.add(kernel)
+    return LaidOut(tuple(planner.kernels), planner.placements)
+
+
+class _Planner:
+    def __init__(self, fusion: Fusion, machine: Machine, public: Iterable[Value]) -> None:
+        self.constants = fusion.constants
+        self.machine = machine
+        self.placements = {value.name: Placement(value, Layout.row_major(value.rank)) for value in public}
+        self.kernels: list[tuple[Kernel, Template]] = []
+        self.staged: dict[tuple[Axes, Expr, Staging], Operand] = {}
+        self.names = {x.name for kernel in fusion.kernels for x in kernel.stage.reads + kernel.stage.writes}
+        self.names.update(self.placements)
+
+    def add(self, kernel: Kernel) -> None:
+        logical = kernel.stage
+        operands = tuple(dataclasses.replace(x, value=self._flat(x.value, x.axes)) for x in logical.operands)
+        stage = dataclasses.replace(logical, operands=operands)
+        probes = (dataclasses.replace(s, value=self._flat(s.value, None)) for s in stage.stores)
+        order = axis_order(dataclasses.replace(stage, stores=tuple(probes)))
+        for store in stage.stores:
+            layout = layout_following(store.index, order)
+            self.placements.setdefault(store.tensor.name, Placement(store.tensor, layout))
+        stores = (Store(*self._at(s.tensor, s.index), self._flat(s.value, order)) for s in stage.stores)
+        stage = dataclasses.replace(stage, stores=tuple(stores))
+
+        arrays = [constant_operand(operand, self.constants) for operand in logical.operands]
+        template = choose_template(stage, self.machine, [array is not None for array in arrays])
+        ready = list(stage.operands)
+        for number, staging in template.stagings(stage).items():
+            operand = stage.operands[number]
+            key = operand.axes, operand.value, staging
+            if key not in self.staged:
+                self.staged[key] = self._stage(operand, staging, arrays[number], kernel.origins)
+            ready[number] = dataclasses.replace(self.staged[key], index=operand.index)
+        self.kernels.append(
+            (Kernel(dataclasses.replace(stage, operands=tuple(ready)), kernel.origins), template)
+        )
+
+    def _stage(
+        self, operand: Operand, staging: Staging, array: Array | None, origins: tuple[str, ...]
+    ) -> Operand:
+        used = ex.symbols_of(operand.value)
+        layout = staging.layout
+        kept = [a in used or (layout.width and layout.blocked == n) for n, a in enumerate(operand.axes)]
+        index = tuple(a if keep and a.extent != 1 else 0 for a, keep in zip(operand.axes, kept, strict=True))
+        shape = tuple(a.extent if keep else 1 for a, keep in zip(operand.axes, kept, strict=True))
+        name = f"staged {len(self.staged)}"
+        while name in self.names:
+            name += "'"
+        value = Value(name, operand.value.dtype, shape)
+        if array is not None:
+            array = layout.pack(array[tuple(slice(None) if keep else slice(1) for keep in kept)])
+        self.placements[name] = Placement(value, layout, array)
+        tensor, offset = self._at(value, index)
+        if array is None:
+            axes = tuple(operand.axes[number] for number in layout.order if kept[number])
+            stage = Stage(Map(), axes, (), (Store(tensor, offset, operand.value),))
+            self.kernels.append((Kernel(stage, origins), choose_template(stage, self.machine, [])))
+        return Operand(operand.axes, Load(tensor, offset, tensor.dtype), operand.index)
+
+    def _at(self, value: Value, index: Sequence[Size]) -> tuple[Value, tuple[Size]]:
+        """The flat tensor that holds a value, and an element's offset in it."""
+        placement = self.placements.get(value.name) or Placement(value, Layout.row_major(value.rank))
+        shape = placement.value.shape
+        flat = Value(value.name, value.dtype, (sizes.product(placement.layout.stored_shape(shape)),))
+        at = [0 if extent == 1 else i for i, extent in zip(index, shape, strict=True)]
+        return flat, (placement.layout.offset(at, shape),)
+
+    def _flat(self, root: Expr, order: Axes | None) -> Expr:
+        """Flatten loads. A constant is laid out for the first loops that read it, which `order` gives.
+
+        Without an order, constants are left out, so that they have no say in choosing one.
+        """
+
+        def flatten(node: Expr) -> Expr:
+            if not isinstance(node, Load):
+                return node
+            tensor = node.tensor
+            if tensor in self.constants and order is None:
+                return ex.literal(0, node.dtype)
+            if tensor in self.constants and order is not None and tensor.name not in self.placements:
+                array = without_repeats(self.constants[tensor])
+                layout = layout_following(node.index, order)
+                self.placements[tensor.name] = Placement(
+                    Value(tensor.name, tensor.dtype, array.shape), layout, layout.pack(array)
+                )
+            return Load(*self._at(tensor, node.index), node.dtype)
+
+        return ex.rewrite(root, flatten)

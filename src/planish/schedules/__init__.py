@@ -1,0 +1,82 @@
+"""From the Kernel form to the Loop form: a template for each anchor, and the rule that configures it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from planish.ir import loop
+from planish.ir import size as sizes
+from planish.ir.kernel import Attention, Axes, Contraction, Map, Recurrence, Rows, Scan, Stage, Window
+from planish.ir.size import Symbol
+from planish.ir.tensor import Value
+from planish.schedules.attention import AttentionTemplate
+from planish.schedules.contraction import ContractionTemplate
+from planish.schedules.emitter import Emitter
+from planish.schedules.maps import MapTemplate
+from planish.schedules.recurrence import RecurrenceTemplate
+from planish.schedules.rows import RowsTemplate
+from planish.schedules.scan import ScanTemplate
+from planish.schedules.template import Machine, Staging, Template, is_contiguous, main_load
+from planish.schedules.window import WindowTemplate
+
+__all__ = ["Machine", "Staging", "Template", "axis_order", "choose_template", "schedule"]
+
+
+def axis_order(stage: Stage) -> Axes:
+    """The order, outermost first, in which the stage would like its results to lie in memory."""
+    axes = stage.axes
+    match stage.anchor:
+        case Contraction() | Recurrence():
+            return axes
+        case Window():
+            return axes[0], *axes[2:], axes[1]
+        case Attention():
+            # Heads go inside queries, which is how the projection that follows reads them.
+            return *axes[:-2][:1], axes[-2], *axes[1:-2], axes[-1]
+        case Map() | Rows() | Scan():
+            load = main_load([x.element for x in stage.operands] or stage.expressions)
+            if load is None or len(load.index) != 1:
+                return axes
+            return tuple(
+                sorted(axes, key=lambda axis: axis.extent != 1 and is_contiguous(load.index[0], axis))
+            )
+
+
+def choose_template(stage: Stage, machine: Machine, constant: Sequence[bool]) -> Template:
+    """The default template and config. `constant` tells which operands are known when compiling."""
+    match stage.anchor:
+        case Map():
+            return MapTemplate.default(stage)
+        case Rows():
+            return RowsTemplate.default(stage)
+        case Contraction():
+            return ContractionTemplate.default(stage, machine)
+        case Window():
+            return WindowTemplate.default(stage)
+        case Attention():
+            return AttentionTemplate.default(stage, machine)
+        case Recurrence():
+            return RecurrenceTemplate.default(stage, machine)
+        case Scan():
+            return ScanTemplate()
+
+
+def schedule(
+    name: str,
+    stage: Stage,
+    template: Template,
+    parameters: Sequence[Value],
+    symbols: Sequence[Symbol],
+    machine: Machine,
+) -> loop.Function:
+    """The stage's loops. Its tensors are `parameters`, and its sizes may use the model's `symbols`."""
+    memories = {value: loop.Memory(value.name, value.dtype, loop.Space.BINDING) for value in parameters}
+    b = Emitter(memories)
+    operations = template.build(stage, b, machine)
+    used = loop.symbols_in(b.body if symbols else ()).union(
+        *map(sizes.symbols, (b.task.extent, b.scratch_bytes))
+    )
+    scalars = tuple(symbol for symbol in symbols if symbol in used)
+    return loop.Function(
+        name, tuple(memories.values()), scalars, b.task, tuple(b.scratch), b.scratch_bytes, b.body, operations
+    )

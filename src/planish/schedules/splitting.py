@@ -1,0 +1,70 @@
+"""Cut loops into tasks and into register tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from planish.ir import size as sizes
+from planish.ir.size import Size
+from planish.schedules.builder import Builder
+
+# Simple operations on single elements that are worth handing to another thread: a few microseconds.
+TASK_WORK = 1 << 15
+
+
+def task_runs(
+    b: Builder, shape: Sequence[Size], points: int, step: int
+) -> Iterator[tuple[tuple[Size, ...], Size]]:
+    """Share a nest among tasks of about `points` points each, and write all its loops but the last.
+
+    Gives the index at which a run along the last axis starts, a multiple of `step`, and the run's length.
+    """
+    cut, inside = len(shape) - 1, 1
+    while cut > 0 and inside * sizes.typical(shape[cut]) <= points:
+        inside *= max(sizes.typical(shape[cut]), 1)
+        cut -= 1
+    last = cut == len(shape) - 1
+    size = even_size(shape[cut], max(points // inside, 1), step if last else 1)
+    *outer, number = b.tasks(*shape[:cut], sizes.ceil_divide(shape[cut], size))
+    start, length = b.piece(number, size, shape[cut], step if last else 1)
+    if last:
+        yield (*outer, start), length
+        return
+    for index in b.nest("i", (length, *shape[cut + 1 : -1])):
+        yield (*outer, start + index[0], *index[1:], 0), shape[-1]
+
+
+def even_size(length: Size, most: int, step: int = 1) -> int:
+    """A piece size near `most`, and a multiple of `step`, that leaves no small piece at the end.
+
+    Several pieces come in an even number, which suits the usual thread counts.
+    """
+    if isinstance(length, int) and length > 0:
+        pieces = -(-length // most)
+        most = -(-length // (pieces + pieces % 2 * (pieces > 1)))
+    return -(-most // step) * step
+
+
+def row_tiles(
+    b: Builder, rows: Size, tallest: int, first: Size, stop: Size
+) -> Iterator[tuple[Size, Size, int]]:
+    """The tiles `first..stop` of the fewest that cover `rows`: each one's number, first row and height.
+
+    Heights differ by one at most, since a short last tile would leave the multipliers waiting.
+    """
+    count = sizes.ceil_divide(rows, tallest)
+    if isinstance(rows, int) and isinstance(count, int):
+        short, tall = divmod(rows, count)
+        for tile in b.loop("tile", sizes.minimum(stop, tall), first, below=tall):
+            yield tile, tile * (short + 1), short + 1
+        for tile in b.loop("tile", stop, sizes.maximum(first, tall), below=count):
+            yield tile, tile * short + tall, short
+        return
+    least = b.index("short", rows // count, 1, tallest)
+    taller = b.index("tall", rows % count, 0, rows)
+    for tile in b.loop("tile", stop, first, below=count):
+        start = b.index("row", tile * least + sizes.minimum(tile, taller), 0, rows - 1)
+        height = b.index("height", least + sizes.minimum(sizes.maximum(taller - tile, 0), 1), 1, tallest)
+        for candidate in range(int(min(tallest, sizes.interval(rows)[1])), 0, -1):
+            for _ in b.when(height - candidate, candidate - height):
+                yield tile, start, candidate

@@ -1,0 +1,107 @@
+"""What every template is, and the questions that templates ask of a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from planish.ir import expression as ex
+from planish.ir import size as sizes
+from planish.ir.axes import Nest
+from planish.ir.dtype import DType
+from planish.ir.expression import Expr, Load
+from planish.ir.kernel import Operand, Stage
+from planish.ir.layout import Layout
+from planish.ir.size import Size, Symbol
+from planish.schedules.emitter import Emitter, has_vector_form
+from planish.targets import Target
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the default rules may go by."""
+
+    target: Target
+    fast_algorithms: bool = True
+
+    def lanes(self, dtype: DType) -> int:
+        return self.target.lanes if dtype is DType.F32 else 1
+
+
+@dataclass(frozen=True)
+class Staging:
+    """A template's request that an operand be stored, in this layout of the operand's own axes."""
+
+    layout: Layout
+
+
+class Template:
+    """A way to build a stage's loops. A subclass is a frozen dataclass whose fields are its config."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.removesuffix("Template").lower()
+
+    def stagings(self, stage: Stage) -> Mapping[int, Staging]:
+        """By operand number. `build` sees those operands as plain loads."""
+        return {}
+
+    def build(self, stage: Stage, b: Emitter, machine: Machine) -> Size:
+        """Write the loops, and return how many arithmetic operations they execute."""
+        raise NotImplementedError
+
+
+def main_load(expressions: Iterable[Expr]) -> Load | None:
+    """The load that moves the most data, as far as its index tells."""
+    loads = ex.loads(*expressions)
+    return max(
+        loads, key=lambda x: (len(sizes.symbols(x.index[0])), sizes.typical(x.tensor.count)), default=None
+    )
+
+
+def is_contiguous(offset: Size, axis: Symbol) -> bool:
+    """Whether a step along the axis is a step of one element, at least within the pieces of a reshape."""
+    nest = Nest.of([axis], [offset]).split()
+    return not nest.axes or sizes.stride(nest.uses[0], nest.axes[-1]) == 1
+
+
+def is_plain(operand: Operand) -> bool:
+    """Whether the operand is in memory, at a fixed stride along each axis."""
+    load = operand.value
+    return isinstance(load, Load) and all(
+        sizes.stride(load.index[0], axis) is not None for axis in operand.axes
+    )
+
+
+def is_vector_work(expressions: Iterable[Expr], axis: Symbol) -> bool:
+    """Whether all that varies along the axis can be done in whole vectors."""
+    varying: set[Expr] = set()
+    for node in ex.walk(*expressions):
+        own = any(axis in sizes.symbols(size) for size in ex.own_sizes(node))
+        if own or isinstance(node, ex.Slot) or not varying.isdisjoint(node.children):
+            varying.add(node)
+            if not has_vector_form(node) or (
+                isinstance(node, Load) and not is_contiguous(node.index[0], axis)
+            ):
+                return False
+    return True
+
+
+def own_axis(operand: Operand, axis: Symbol) -> int | None:
+    """The number of the operand's own axis that one of the stage's moves along."""
+    return next((number for number, at in enumerate(operand.index) if axis in sizes.symbols(at)), None)
+
+
+def layout_for(
+    operand: Operand, order: Iterable[Symbol], blocked: Symbol | None = None, width: int = 0
+) -> Layout:
+    """The layout for loops over `order`, outermost first. Own axes that none of them moves come first."""
+    depth = {own_axis(operand, axis): number for number, axis in enumerate(order)}
+    axes = tuple(sorted(range(len(operand.axes)), key=lambda number: depth.get(number, -1)))
+    number = None if blocked is None else own_axis(operand, blocked)
+    return Layout(axes) if number is None else Layout(axes, number, width)
+
+
+def arithmetic(*expressions: Expr) -> int:
+    """Operations for each element. A call such as exp counts as one."""
+    return sum(isinstance(node, ex.Apply) for node in ex.walk(*expressions))
