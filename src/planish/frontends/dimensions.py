@@ -203,10 +203,9 @@ def _is_count(given: object) -> bool:
 
 def _checked_range(name: str, bounds: Bounds) -> _Range:
     pair = tuple(bounds) if isinstance(bounds, tuple | list) else (bounds, bounds)
-    if len(pair) == 2 and pair[0] is not None and _is_count(pair[0]):
-        low, high = pair
-        if high is None or (_is_count(high) and low <= high):
-            return _Range(int(low), math.inf if high is None else int(high))
+    low, high = pair if len(pair) == 2 else (None, None)
+    if low is not None and _is_count(low) and (high is None or (_is_count(high) and low <= high)):
+        return _Range(int(low), math.inf if high is None else int(high))
     raise PlanishError(
         f"dims gives {name!r} the value {bounds!r}",
         "give a whole number from 0 up, or a pair (low, high) of them with low <= high",

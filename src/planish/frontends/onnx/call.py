@@ -58,8 +58,8 @@ class Call:
             require(least <= count <= most, f"it has {count} {kind}, but takes {limit} at opset {self.opset}")
         for name, attribute in self.attributes.items():
             require(name in declared, f"it has no attribute {name!r} at opset {self.opset}")
-            kind = declared[name].type.name
-            require(attribute.type == int(declared[name].type), f"attribute {name!r} must be {kind.lower()}")
+            expected: Any = declared[name].type  # The onnx package's stubs lack this enum's members.
+            require(attribute.type == expected.value, f"attribute {name!r} must be {expected.name.lower()}")
         for name, formal in declared.items():
             require(not formal.required or name in self.attributes, f"attribute {name!r} is missing")
 

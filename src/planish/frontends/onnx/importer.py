@@ -88,7 +88,7 @@ def _opset(imports: Iterable[OperatorSetIdProto], default: int) -> int:
     version = next((entry.version for entry in imports if entry.domain in _STANDARD), default)
     if version > defs.onnx_opset_version():
         raise PlanishError(
-            f"the model uses opset {version}, but the installed onnx package ends at {defs.onnx_opset_version()}",
+            f"the model uses opset {version}, but the onnx package ends at {defs.onnx_opset_version()}",
             "upgrade onnx, or export the model at an older opset",
         )
     return max(version, 0)
@@ -110,13 +110,13 @@ class _Model:
         return self._functions.get((node.domain, node.op_type, node.overload))
 
     def require_supported(self, nodes: Iterable[NodeProto], opset: int) -> None:
-        """A branch that is never taken may hold anything, so subgraphs only add to a list that is not empty."""
+        """An untaken branch may hold anything, so subgraphs only add to a list that is not empty."""
         if self._unsupported(nodes, opset, in_subgraphs=False):
             found = sorted(self._unsupported(nodes, opset, in_subgraphs=True).items())
             listed = ", ".join(f"{name} ({count} node{'s' * (count > 1)})" for name, count in found)
             raise PlanishError(
                 f"unsupported operator{'s' * (len(found) > 1)}: {listed}",
-                f"docs/operators.md lists the supported ones; export with those, at opset {OLDEST_OPSET} or later",
+                f"export with the operators in docs/operators.md, at opset {OLDEST_OPSET} or later",
             )
 
     def _unsupported(self, nodes: Iterable[NodeProto], opset: int, *, in_subgraphs: bool) -> Counter[str]:
@@ -142,7 +142,7 @@ class _Model:
 
 
 def _has_meaning(name: str, opset: int) -> bool:
-    """Whether the operator exists at the opset, and not in a form that was gone by the oldest supported one."""
+    """Whether the operator exists at the opset, in a form that lasted to the oldest supported one."""
     try:
         return defs.get_schema(name, max(opset, OLDEST_OPSET)).since_version <= opset
     except defs.SchemaError:

@@ -33,11 +33,12 @@ def _matmul(g: ModelBuilder, node: Call) -> Value:
 
 @family.converts("Gemm")
 def _gemm(g: ModelBuilder, node: Call) -> Value:
-    left, right = (
-        g.widen(g.transpose(node.input(number, 2), (1, 0) if node.flag(name) else (0, 1)))
-        for number, name in enumerate(("transA", "transB"))
-    )
-    y, alpha, beta = g.matmul(left, right), node.number("alpha"), node.number("beta")
+    left = g.widen(node.input(0, 2 if node.opset < 29 else None, least_rank=1))
+    right = g.transpose(g.widen(node.input(1, 2)), (1, 0) if node.flag("transB") else (0, 1))
+    if node.flag("transA") and left.rank > 1:
+        left = g.transpose(left, (*range(left.rank - 2), left.rank - 1, left.rank - 2))
+    y = g.matmul(g.reshape(left, (1, *left.shape)) if left.rank == 1 else left, right)
+    y, alpha, beta = g.reshape(y, left.shape[:-1] + y.shape[-1:]), node.number("alpha"), node.number("beta")
     whole = alpha.is_integer() and beta.is_integer() and min(alpha, beta) >= 0
     dtype = y.dtype if y.dtype.is_float or whole else DType.F64
 
@@ -53,7 +54,7 @@ def _gemm(g: ModelBuilder, node: Call) -> Value:
 
 @dataclass(frozen=True)
 class _Term:
-    """A tensor with a label for each axis. The axes of an ellipsis are labelled "-1", "-2"... from its end."""
+    """A tensor with a label for each axis. Those of an ellipsis are "-1", "-2"... from its end."""
 
     value: Value
     labels: tuple[str, ...]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from planish import ops
-from planish.frontends.builder import ModelBuilder, replaced
+from planish.frontends.builder import ModelBuilder
 from planish.frontends.dimensions import LARGEST_BOUND
 from planish.frontends.folding import is_below
 from planish.frontends.onnx.call import Call, Family, checked_axes
@@ -104,34 +104,41 @@ _PAD_MODES: dict[str, Literal["edge", "reflect", "wrap"]] = {
 }
 
 
+def _crop(g: ModelBuilder, x: Value, before: Shape, after: Shape) -> Value:
+    """Cut off what the negative amounts ask for."""
+    starts = [sizes.maximum(-amount, 0) for amount in before]
+    shape = [
+        n - start - sizes.maximum(-amount, 0) for n, start, amount in zip(x.shape, starts, after, strict=True)
+    ]
+    for axis, (kept, extent) in enumerate(zip(shape, x.shape, strict=True)):
+        g.assume_at_most(extent - kept, extent, f"cuts elements off axis {axis}")
+    return g.slice(x, starts, (1,) * x.rank, shape)
+
+
 @family.converts("Pad")
 def _pad(g: ModelBuilder, node: Call) -> Value:
-    """Negative amounts crop, and do so first."""
+    """Negative amounts crop. A constant filling may be cropped too; other modes repeat only what is kept."""
     x, mode = node.input(0), node.choice("mode", "constant", *_PAD_MODES)
     amounts: Sequence[Size] = node.integers("pads") if node.opset < 11 else node.sizes(1)
     listed = node.listed("axes", 3)
     axes = checked_axes(range(x.rank) if listed is None else listed, x.rank)
     require(len(amounts) == 2 * len(axes), f"it has {len(amounts)} amounts for {len(axes)} axes")
-    before: Shape = (0,) * x.rank
-    after = before
-    for axis, first, last in zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True):
-        start, extent = sizes.maximum(-first, 0), x.shape[axis]
-        cropped = start + sizes.maximum(-last, 0)
-        g.assume_at_most(cropped, extent, f"cuts elements off axis {axis}")
-        x = g.take(x, axis, start, extent - cropped)
-        before, after = (
-            replaced(before, axis, sizes.maximum(first, 0)),
-            replaced(after, axis, sizes.maximum(last, 0)),
-        )
-        if mode != "constant" and before[axis] + after[axis] != 0:
-            g.assume_at_most(1, x.shape[axis], f"needs an element on axis {axis} to pad with")
-    if all(amount == 0 for amount in before + after):
-        return x
-    if mode != "constant":
-        return g.add(ops.Pad(before, after, _PAD_MODES[mode]), x)
-    if (filling := node.optional(2)) is None or filling.count == 0:
-        return g.pad(x, before, after, node.number("value", 0))
-    return g.add(ops.Pad(before, after), x, node.scalar(2))
+    before, after = (
+        tuple(amounts[half + axes.index(axis)] if axis in axes else 0 for axis in range(x.rank))
+        for half in (0, len(axes))
+    )
+    ahead, behind = (tuple(sizes.maximum(amount, 0) for amount in side) for side in (before, after))
+    if all(amount == 0 for amount in ahead + behind):
+        return _crop(g, x, before, after)
+    if mode == "constant":
+        given = node.optional(2)
+        filling = node.scalar(2) if given and given.count else g.constant(node.number("value", 0), x.dtype)
+        return _crop(g, g.add(ops.Pad(ahead, behind), x, filling), before, after)
+    x = _crop(g, x, before, after)
+    for axis, extent in enumerate(x.shape):
+        if ahead[axis] + behind[axis] != 0:
+            g.assume_at_most(1, extent, f"needs an element on axis {axis} to pad with")
+    return g.add(ops.Pad(ahead, behind, _PAD_MODES[mode]), x)
 
 
 @family.converts("Trilu")

@@ -148,8 +148,7 @@ def _line(mode: str, axis: _Axis, region: tuple[Fraction, Fraction]) -> _Line:
             return _Line(2 * down, down, 2 * up)
         case "align_corners":
             return _Line(last, 0, gaps)
-    unit = 2 * math.lcm(region[0].denominator, region[1].denominator)
-    unit = min(unit, 1 << 25)
+    unit = min(2 * math.lcm(region[0].denominator, region[1].denominator), 1 << 25)
     start, end = (round(bound * unit) for bound in region)
     first = several * start + (1 - several) * ((start + end) // 2)
     return _Line((end - start) * last, first * last * gaps, unit * gaps)
@@ -257,7 +256,7 @@ def _resize(g: ModelBuilder, node: Call) -> Value:
     lines = [
         (axis, _line(coordinates, axis, region))
         for axis, region in zip(axes, zip(bounds, bounds[len(axes) :], strict=False), strict=True)
-        if axis.length != axis.extent or axis.up != axis.down or region != (0, 1)
+        if axis.length != axis.extent or axis.up != axis.down or crops
     ]
     if mode == "nearest":
         x = _nearest(g, node, x, lines)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from planish.frontends.builder import ModelBuilder
@@ -42,15 +43,10 @@ def _dropout(g: ModelBuilder, node: Call) -> list[Value]:
     return [x, g.full(x.shape, 1, DType.BOOL if node.opset >= 10 else x.dtype)]
 
 
-def _uncommon(left: Sequence[Size], right: Sequence[Size]) -> tuple[Size, Size]:
-    """The two products, without the symbolic factors that they share; the algebra cannot factor them again."""
-    kept, others = [], list(right)
-    for extent in left:
-        if extent in others and not isinstance(extent, int) and sizes.at_most(1, extent):
-            others.remove(extent)
-        else:
-            kept.append(extent)
-    return sizes.product(kept), sizes.product(others)
+def _cancelled(left: Sequence[Size], right: Sequence[Size]) -> tuple[Size, Size]:
+    """The two products without the factors that they share, which the algebra could not find again."""
+    ours, theirs = Counter(left), Counter(right)
+    return sizes.product((ours - theirs).elements()), sizes.product((theirs - ours).elements())
 
 
 @family.converts("Reshape")
@@ -63,23 +59,14 @@ def _reshape(g: ModelBuilder, node: Call) -> Value:
     require(shape.count(-1) <= 1, f"it {need}, with more than one -1")
     given = checked_shape(g, [extent for extent in shape if extent != -1])
     if -1 in shape:
-        if 0 in given and not node.flag("allowzero"):  # An empty axis that is carried over decides nothing.
-            count, divisor = _uncommon([n for n in x.shape if n != 0], [n for n in given if n != 0])
-        else:
-            # Neither does a symbolic one, whether or not it turns out to be empty.
-            shared = [n for n in dict.fromkeys(given) if not isinstance(n, int) and n in x.shape]
-            count, divisor = _uncommon(*(_without_one_each(side, shared) for side in (x.shape, given)))
+        count, divisor = _cancelled(x.shape, given)
         g.assume_at_most(1, divisor, need)
         shape[shape.index(-1)] = count // divisor
-    g.assume_equal(*_uncommon(x.shape, shape), f"{need}, which must keep the number of elements")
+    counts = x.count, sizes.product(shape)
+    if not isinstance(counts[0], int) and sizes.at_most(1, counts[0]):  # No shared factor is zero.
+        counts = _cancelled(x.shape, shape)
+    g.assume_equal(*counts, f"{need}, which must keep the number of elements")
     return g.reshape(x, shape)
-
-
-def _without_one_each(extents: Sequence[Size], dropped: Sequence[Size]) -> list[Size]:
-    kept = list(extents)
-    for extent in dropped:
-        kept.remove(extent)
-    return kept
 
 
 @family.converts("Flatten")
