@@ -101,6 +101,7 @@ def _resized_axes(g: ModelBuilder, node: Call) -> list[_Axis]:
     if scales:
         lengths = [n * s.numerator // s.denominator for n, s in zip(extents, scales, strict=True)]
     elif policy != "stretch":
+        require(0 not in extents, "an empty picture has no aspect ratio to keep")
         pairs = zip(lengths, extents, strict=True)
         ratios = [
             Fraction(_fixed(a, "keeping the aspect ratio"), _fixed(b, "keeping the aspect ratio"))
