@@ -1,0 +1,144 @@
+"""Every scalar function and cast, on every type, at the values where C and hardware go their own way."""
+
+import functools
+import math
+
+import numpy as np
+import pytest
+from support.native import SANITIZERS, Binary, Platform
+from support.platforms import PLATFORMS
+from support.sketches import Sketch
+
+from planish.errors import InvalidIR
+from planish.ir.dtype import DType
+from planish.ir.expression import Fn
+from planish.ops import Elementwise, evaluate_graph
+from planish.pipeline import Options, compile_graph
+from planish.targets import target
+
+# Only float32 has vector forms, so the other types need fewer platforms.
+SCALAR_PLATFORMS = {
+    "gcc": Platform(target("cpu"), flags=("-O1",)),
+    "c99-sanitized": Platform(target("generic"), flags=(*PLATFORMS["c99"].flags, *SANITIZERS)),
+    "aarch64": Platform(target("aarch64"), flags=("-O0",)),
+}
+GROUPS = {
+    "signed": [dtype for dtype in DType if dtype.is_signed_integer],
+    "unsigned": [dtype for dtype in DType if not dtype.is_signed_integer and not dtype.is_float],
+    "floats": [DType.F16, DType.BF16, DType.F64],
+}
+# Relative and absolute, for the functions that IEEE 754 does not define exactly.
+TOLERANCES = {
+    DType.F16: (1e-3, 1e-7),
+    DType.BF16: (8e-3, 1e-7),
+    DType.F32: (2e-6, 1e-6),
+    DType.F64: (1e-13, 1e-15),
+}
+EXACT = {Fn.NEG, Fn.ABS, Fn.SIGN, Fn.FLOOR, Fn.CEIL, Fn.ROUND, Fn.SQRT, Fn.ADD, Fn.SUB, Fn.MUL, Fn.DIV}
+EXACT |= {Fn.MOD, Fn.FMOD, Fn.MAX, Fn.MIN, Fn.SELECT}
+
+
+def awkward(dtype):
+    if dtype is DType.BOOL:
+        return np.array([False, True, True])
+    if dtype.is_integer:
+        low, high, bits = dtype.lowest, dtype.highest, 8 * dtype.bytes
+        values = [low, low + 1, -7, -2, -1, 0, 1, 2, 3, 7, bits - 1, bits, 100, high // 2 + 1, high - 1, high]
+        return np.array([value for value in values if value >= low], dtype.numpy)
+    sizes = [0, 1e-40, 6e-8, 1e-3, 0.3, 0.5, 1, 1.5, 2, 2.5, 3, 7.7, 200, 300, 65519, 65520, 2.0**31, 2.0**63]
+    sizes += [2.0**64, 1e38, math.inf]
+    with np.errstate(over="ignore"):
+        return np.array([*sizes, *(-float(size) for size in sizes), math.nan]).astype(dtype.numpy)
+
+
+def add_functions(g, dtype):
+    values = awkward(dtype)
+    x, y = (g.exactly(grid.ravel()) for grid in np.meshgrid(values, values))
+    condition = g.given(*x.shape, dtype=DType.BOOL)
+    for function in Fn:
+        for arguments in ((x,), (x, y), (condition, x, y)) if function is not Fn.CAST else ():
+            try:
+                Elementwise(function).infer(*arguments)
+            except InvalidIR:
+                continue
+            if function is Fn.GELU:  # At -inf its formula gives NaN and its limit is 0; either will do.
+                arguments = (g.exactly(values[values != -math.inf]),)
+            tolerance = (0, 0) if function in EXACT else TOLERANCES.get(dtype)
+            g.expect(f"{function} of {dtype}", g.apply(function, *arguments), tolerance)
+    for other in DType:
+        g.expect(f"{dtype} to {other}", g.cast(x, other), (0, 0))
+    # A constant reaches C as a literal, and may select another form of the function.
+    for number in dict.fromkeys([0, dtype.lowest, dtype.highest, *[math.nan] * dtype.is_float]):
+        for function in (Fn.MAX, Fn.MIN) if dtype.is_float else (Fn.LESS,):
+            g.expect(f"{function} of {dtype} and {number}", g.apply(function, x, number), (0, 0))
+
+
+@functools.cache
+def functions_of(dtypes, machine):
+    g = Sketch()
+    for dtype in dtypes:
+        add_functions(g, dtype)
+    feeds = g.feeds()
+    return g, compile_graph(g.graph(), Options(machine)), [(feeds, evaluate_graph(g.graph(), feeds))]
+
+
+@pytest.mark.parametrize("platform", PLATFORMS.values(), ids=PLATFORMS)
+def test_float32_functions_follow_numpy(platform, tmp_path):
+    g, program, examples = functions_of((DType.F32,), platform.target)
+    binary = Binary(program, platform, tmp_path)
+    if platform.can_run:
+        g.check(binary, examples)
+
+
+@pytest.mark.parametrize("platform", SCALAR_PLATFORMS.values(), ids=SCALAR_PLATFORMS)
+@pytest.mark.parametrize("group", GROUPS)
+def test_other_types_functions_follow_numpy(group, platform, tmp_path):
+    g, program, examples = functions_of(tuple(GROUPS[group]), target("generic"))
+    g.check(Binary(program, platform, tmp_path), examples)
+
+
+@pytest.mark.parametrize("dtype", [DType.F16, DType.BF16], ids=str)
+def test_every_16_bit_float_widens_exactly_and_ties_round_to_even(dtype, tmp_path):
+    every = np.arange(1 << 16, dtype=np.uint16).view(dtype.numpy)
+    with np.errstate(all="ignore"):
+        wide = every.astype(np.float32)
+        ties = wide[:-1] / 2 + wide[1:] / 2
+        near = np.concatenate([ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
+        wanted = {"widened": wide, "narrowed": near.astype(dtype.numpy)}
+    g = Sketch()
+    g.expect("widened", g.cast(g.exactly(every), DType.F32), (0, 0))
+    g.expect("narrowed", g.cast(g.exactly(near), dtype), (0, 0))
+    platform = PLATFORMS["gcc"]
+    binary = Binary(compile_graph(g.graph(), Options(platform.target)), platform, tmp_path)
+    g.check(binary, [(g.feeds(), wanted)])
+
+
+@functools.cache
+def whole_range():
+    """Floats of every exponent and a fine grid where the functions bend, with results from float64."""
+    spread = np.random.default_rng(0).integers(0, 1 << 32, 20_000, dtype=np.uint32).view(np.float32)
+    grids = np.linspace(-110, 110, 20_001), np.linspace(-10, 10, 20_001)
+    points = np.concatenate([spread[np.isfinite(spread)], *grids], dtype=np.float32)
+    x, erfc = points.astype(np.float64), np.vectorize(math.erfc)
+    with np.errstate(over="ignore"):
+        return points, {
+            Fn.EXP: np.exp(x).astype(np.float32),
+            Fn.TANH: np.tanh(x),
+            Fn.SIGMOID: 1 / (1 + np.exp(-x)),
+            Fn.ERF: np.vectorize(math.erf)(x),
+            Fn.GELU: x / 2 * erfc(-x / math.sqrt(2)),
+            Fn.GELU_TANH: x / (1 + np.exp(-math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))),
+        }
+
+
+@pytest.mark.parametrize("name", ["gcc", "clang", "c99", "aarch64", "16-lanes"])
+def test_activations_are_accurate_over_their_whole_range(name, tmp_path):
+    """Within a few units in the last place; GELU's far left, which is nearly zero, within those of 1."""
+    points, wanted = whole_range()
+    floors = {Fn.SIGMOID: 1e-38, Fn.GELU: 1e-6, Fn.GELU_TANH: 1e-7}
+    g, platform = Sketch(), PLATFORMS[name]
+    x = g.exactly(points)
+    for function in wanted:
+        g.expect(function, g.apply(function, x), (6e-7, floors.get(function, 3e-45)))
+    binary = Binary(compile_graph(g.graph(), Options(platform.target)), platform, tmp_path)
+    g.check(binary, [(g.feeds(), {key: array.astype(np.float32) for key, array in wanted.items()})])

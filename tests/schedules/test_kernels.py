@@ -1,0 +1,38 @@
+"""Every template, on every platform, against the ops' meaning in NumPy."""
+
+import functools
+
+import numpy as np
+import pytest
+from support.kernel_cases import FAMILIES, SIZES
+from support.native import Binary
+from support.platforms import PLATFORMS
+from support.sketches import Sketch
+
+from planish.ops import evaluate_graph
+from planish.pipeline import Options, compile_graph
+
+
+@functools.cache
+def sketch_of(name):
+    sketch = Sketch()
+    FAMILIES[name].build(sketch)
+    graph = sketch.graph()
+    feeds = [sketch.feeds(n=n, m=m) for n, m in (SIZES if graph.symbols else SIZES[:1])]
+    with np.errstate(all="ignore"):
+        return sketch, [(each, evaluate_graph(graph, each)) for each in feeds]
+
+
+@functools.cache
+def program_of(name, target):
+    return compile_graph(sketch_of(name)[0].graph(), Options(target, FAMILIES[name].fast_algorithms))
+
+
+@pytest.mark.parametrize("platform", PLATFORMS.values(), ids=PLATFORMS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_kernels_compute_what_their_ops_mean(family, platform, tmp_path):
+    """Code for a CPU that is not at hand is only built."""
+    sketch, examples = sketch_of(family)
+    binary = Binary(program_of(family, platform.target), platform, tmp_path)
+    if platform.can_run:
+        sketch.check(binary, examples)
