@@ -10,6 +10,7 @@ from planish.codegen.printer import Printer
 from planish.ir import loop
 from planish.ir.loop import Function, Type
 from planish.ir.plan import Binding, Check, Dispatch, Plan, Storage
+from planish.ir.program import KERNEL_CLOSES, KERNEL_OPENS
 from planish.targets import Target
 
 _BYTES_IN_A_FILE = 60_000  # Of kernels' source. Several files compile at once.
@@ -18,8 +19,12 @@ _DISPATCHES_IN_A_FUNCTION = 64  # C compilers take more than linear time over a 
 _TASK = "void {}(void *closure, int64_t task, int32_t worker)"
 
 
-def print_sources(plan: Plan, target: Target) -> tuple[tuple[str, str], ...]:
-    """Each file's name and text."""
+def print_sources(plan: Plan, target: Target, *, checked: bool = False) -> tuple[tuple[str, str], ...]:
+    """Each file's name and text.
+
+    A `checked` build is for sanitizers. In place of the entry point it has `planish_kernels`, a table of
+    `plan.functions`, and `call->scratch` points to the addresses of separate scratch arrays.
+    """
     headers = [("planish.ir", "planish_context.h"), ("planish.codegen", "c/planish_kernel.h")]
     headers += [("planish.codegen", f"c/planish_{name}.h") for name in ("dispatch", "scalar")]
     headers += [
@@ -30,18 +35,20 @@ def print_sources(plan: Plan, target: Target) -> tuple[tuple[str, str], ...]:
         for package, path in headers
     ]
     first_use = {step.function: step for step in reversed(plan.dispatches)}
-    kernels = [kernel_source(first_use[function]) for function in plan.functions]
+    kernels = [kernel_source(first_use[function], checked=checked) for function in plan.functions]
     opening = f'#define PL_LANES {target.lanes}\n#include "planish_kernel.h"\n'
+    opening = "#define PL_CHECKED 1\n" * checked + opening
+    entry = _table(plan) if checked else _entry(plan)
     count = min(1 + sum(map(len, kernels)) // _BYTES_IN_A_FILE, _MOST_FILES, len(kernels))
     if count <= 1:
-        return *files, ("model.c", "\n".join([opening, *kernels, _entry(plan)]))
+        return *files, ("model.c", "\n".join([opening, *kernels, entry]))
     groups: list[list[str]] = [[] for _ in range(count)]
     for text in sorted(kernels, key=len, reverse=True):
         min(groups, key=lambda group: sum(map(len, group))).append(text)
     for number, group in enumerate(groups):
         files.append((f"kernels_{number}.c", "\n".join([opening, *sorted(group, key=kernels.index)])))
     prototypes = "".join(_TASK.format(function.name) + ";\n" for function in plan.functions)
-    return *files, ("model.c", "\n".join([prototypes and "#include <stdint.h>\n", prototypes, _entry(plan)]))
+    return *files, ("model.c", "\n".join([prototypes and "#include <stdint.h>\n", prototypes, entry]))
 
 
 def _origins(step: Dispatch) -> str:
@@ -49,39 +56,45 @@ def _origins(step: Dispatch) -> str:
     return dialect.comment(shown or "a copy")
 
 
-def kernel_source(step: Dispatch) -> str:
+def kernel_source(step: Dispatch, *, checked: bool = False) -> str:
     """The C of a dispatch's function, headed by where it comes from."""
     function = step.function
     printer = Printer({symbol: f"s{number}" for number, symbol in enumerate(function.scalars)})
-    lines = [_origins(step)]
+    lines = [KERNEL_OPENS + function.name, _origins(step)]
     for memory, binding in zip(function.bindings, step.bindings, strict=True):
         lines.append(
             dialect.comment(f"{memory.name}: {binding.buffer.value.type} as {binding.buffer.layout}")
         )
-    parameters, arguments = _signature(function, printer)
+    parameters, arguments = _signature(function, printer, checked)
     lines.append(f"static inline void {function.name}_task(\n    " + ",\n    ".join(parameters) + ")\n{")
-    lines += ["    (void)call, (void)task;", *printer.block(function.body), "}", ""]
+    lines += ["    (void)call, (void)task, (void)worker;", *printer.block(function.body), "}", ""]
     lines += [_TASK.format(function.name), "{", "    pl_call *call = (pl_call *)closure;"]
     lines += [
         f"    const int64_t s{number} = call->scalars[{number}];" for number in range(len(function.scalars))
     ]
     lines.append("    char *scratch = call->scratch + worker * call->scratch_bytes;\n    (void)scratch;")
-    lines += [f"    {function.name}_task({', '.join(arguments)});", "}", ""]
+    lines += [f"    {function.name}_task({', '.join(arguments)});", "}", KERNEL_CLOSES + function.name, ""]
     return "\n".join(lines)
 
 
-def _signature(function: Function, printer: Printer) -> tuple[list[str], list[str]]:
+def _signature(function: Function, printer: Printer, checked: bool) -> tuple[list[str], list[str]]:
     """The parameters of a task's body, and the arguments that a dispatch gives them."""
     written = loop.written(function)
-    pairs = [("pl_call *call", "call"), ("int64_t task", "task")]
+    pairs = [("pl_call *call", "call"), ("int64_t task", "task"), ("int32_t worker", "worker")]
     for number, memory in enumerate(function.bindings):
         pointer = f"{'const ' * (memory not in written)}{dialect.type_name(Type(memory.dtype))} *"
         pairs.append((f"{pointer}restrict {memory.name}", f"({pointer})call->bindings[{number}]"))
-    for memory, offset in function.scratch:
+    for number, (memory, offset) in enumerate(function.scratch):
         pointer = f"{dialect.type_name(Type(memory.dtype))} *"
-        pairs.append((f"{pointer}restrict {memory.name}", f"({pointer})(scratch + {printer.size(offset)})"))
+        address = f"((void **)scratch)[{number}]" if checked else f"(scratch + {printer.size(offset)})"
+        pairs.append((f"{pointer}restrict {memory.name}", f"({pointer}){address}"))
     pairs += [(f"int64_t s{number}", f"s{number}") for number in range(len(function.scalars))]
     return [parameter for parameter, _ in pairs], [argument for _, argument in pairs]
+
+
+def _table(plan: Plan) -> str:
+    names = ", ".join([*(function.name for function in plan.functions), "NULL"])
+    return f'#include "planish_context.h"\n\nconst planish_task planish_kernels[] = {{{names}}};\n'
 
 
 def _entry(plan: Plan) -> str:

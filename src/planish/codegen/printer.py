@@ -99,9 +99,18 @@ class Printer:
                 level = "near" if each.near else "far"
                 offset = self.size(each.offset * each.memory.dtype.bytes)
                 return [f"pl_prefetch_{level}({each.memory.name}, {offset});"]
+            case loop.FreeRegisters():
+                return ["pl_free_registers();"]
+            case loop.Once():
+                return [
+                    f"if (pl_is_new(call, worker, {self.size(each.key)})) {{",
+                    *self.block(each.body),
+                    "}",
+                ]
             case loop.For():
                 name, start, stop = each.symbol.name, self.size(each.start), self.size(each.stop)
                 return [
+                    *[f"PL_UNROLL({each.unroll})"] * (each.unroll > 1),
                     f"for (int64_t {name} = {start}; {name} < {stop}; ++{name}) {{",
                     *self.block(each.body),
                     "}",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -41,7 +40,9 @@ class DType(enum.Enum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(ml_dtypes.bfloat16 if self is DType.BF16 else self.value)
+        if self is DType.BF16:
+            import ml_dtypes  # noqa: F401  It teaches NumPy the name, and takes a second to import.
+        return np.dtype(str(self))
 
     @property
     def bytes(self) -> int:

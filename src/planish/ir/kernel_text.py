@@ -87,7 +87,7 @@ def verify_kernels(kernels: Iterable[Kernel], given: Iterable[Value], symbols: C
     available = {value.name for value in given}
     for kernel in kernels:
         for tensor in kernel.stage.reads:
-            if tensor.name not in available and tensor.count != 0:
+            if tensor.name not in available:
                 raise InvalidIR(f"{tensor.name!r} is read before it is stored")
         _verify_stage(kernel.stage, set(symbols))
         available.update(tensor.name for tensor in kernel.stage.writes)

@@ -138,11 +138,25 @@ class Prefetch:
 
 
 @dataclass(frozen=True)
+class FreeRegisters:
+    """A hint that the loop to come needs every vector register, so nothing should be kept in one across it."""
+
+
+@dataclass(frozen=True)
+class Once:
+    """Fills scratch. It may be skipped if the worker's last task in this dispatch had the same `key`."""
+
+    key: Size
+    body: Block
+
+
+@dataclass(frozen=True)
 class For:
     symbol: Symbol
     start: Size
     stop: Size
     body: Block
+    unroll: int = 1  # How many times to repeat the body once registers are chosen.
 
 
 @dataclass(frozen=True)
@@ -152,7 +166,9 @@ class If:
     otherwise: Block = ()
 
 
-Statement: TypeAlias = Declare | Assign | DeclareIndex | CheckIndex | Write | Prefetch | For | If
+Statement: TypeAlias = (
+    Declare | Assign | DeclareIndex | CheckIndex | Write | Prefetch | FreeRegisters | Once | For | If
+)
 Block: TypeAlias = tuple[Statement, ...]
 
 
@@ -175,7 +191,7 @@ def statements(block: Block) -> list[Statement]:
     found: list[Statement] = []
     for statement in block:
         found.append(statement)
-        if isinstance(statement, For):
+        if isinstance(statement, For | Once):
             found += statements(statement.body)
         elif isinstance(statement, If):
             found += statements(statement.then + statement.otherwise)

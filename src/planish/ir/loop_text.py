@@ -54,6 +54,10 @@ def _lines(block: Block) -> list[str]:
                 lines.append(f"{_place(each.memory, each.offset, each.count)} = {_term(each.value)}")
             case loop.Prefetch():
                 lines.append(f"prefetch {_place(each.memory, each.offset)}")
+            case loop.FreeRegisters():
+                lines.append("free registers")
+            case loop.Once():
+                lines += [f"once for {each.key}:", *_lines(each.body)]
             case loop.For():
                 lines += [f"for {each.symbol} in range({each.start}, {each.stop}):", *_lines(each.body)]
             case loop.If():
@@ -135,6 +139,9 @@ class _Verifier:
                 case loop.Prefetch():
                     self.access(scope, each.memory, Type(each.memory.dtype))
                     self.indices(scope, each.offset)
+                case loop.Once():
+                    self.indices(scope, each.key)
+                    self.block(each.body, scope)
                 case loop.For():
                     self.indices(scope, each.start, each.stop)
                     self.block(each.body, {**scope, each.symbol: False})

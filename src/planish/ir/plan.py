@@ -123,7 +123,7 @@ def verify_plan(plan: Plan, max_buffers: int | None = None) -> None:
                 replaced.add(buffer.value)
                 if buffer.storage in (Storage.INPUT, Storage.WEIGHTS):
                     raise InvalidIR(f"{name} writes to {buffer.storage}")
-            elif buffer.storage is Storage.ARENA and buffer.value not in live and buffer.bytes != 0:
+            elif buffer.storage is Storage.ARENA and buffer.value not in live:
                 raise InvalidIR(f"{name} reads {buffer.value.name!r}, which nothing has written")
         for buffer in step.results:
             if buffer.storage is Storage.ARENA and buffer.value not in live:

@@ -68,7 +68,11 @@ class Sizes(MapOp):
 
     def element(self, inputs: Sequence[Value], output: Value, index: Axes) -> Expr:
         position = sizes.flatten(index, self.shape)
-        chosen: Expr = ex.literal(0, DType.I64)
-        for number, value in enumerate(self.values):
-            chosen = ex.guard([position - number], ex.number(value, DType.I64), chosen)
-        return chosen
+
+        def choose(first: int, stop: int) -> Expr:
+            if stop - first <= 1:
+                return ex.number(self.values[first] if self.values else 0, DType.I64)
+            middle = (first + stop) // 2
+            return ex.guard([position - middle], choose(middle, stop), choose(first, middle))
+
+        return choose(0, len(self.values))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
 
 import numpy as np
 
@@ -20,6 +22,16 @@ def without_repeats(array: Array) -> Array:
         if array.ndim
         else array
     )
+
+
+def transformed(array: Array, matrices: Sequence[tuple[int, Sequence[Sequence[Fraction]]]]) -> Array:
+    """The array with each of some axes multiplied by a matrix, rounded once."""
+    axes = [axis for axis, _ in matrices]
+    joint = functools.reduce(np.kron, [np.array(matrix, np.float64) for _, matrix in matrices])
+    leading = np.moveaxis(array, axes, range(len(axes)))
+    result = (joint @ leading.astype(np.float64, order="C").reshape(joint.shape[1], -1)).astype(array.dtype)
+    shape = (*(len(matrix) for _, matrix in matrices), *leading.shape[len(axes) :])
+    return np.moveaxis(result.reshape(shape), range(len(axes)), axes)
 
 
 def constant_operand(operand: Operand, constants: Mapping[Value, Array]) -> Array | None:

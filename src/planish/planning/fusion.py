@@ -80,13 +80,13 @@ def _lower(graph: Graph, constants: Mapping[Value, Array]) -> tuple[list[Kernel]
         kernels.append(Kernel(Stage(Map(), axes, (), (Store(outputs[-1], axes, ex.load(value, axes)),)), ()))
 
     def shrink_constant(node: Expr) -> Expr:
+        if isinstance(node, Load) and node.tensor.count == 0:
+            return ex.literal(0, node.dtype)  # Never reached, and nothing stores the tensor.
         if not isinstance(node, Load) or node.tensor not in constants:
             return node
         array = constants[node.tensor]
         index = tuple(0 if step == 0 else at for at, step in zip(node.index, array.strides, strict=True))
-        if array.size and all(
-            n == 1 or step == 0 for n, step in zip(array.shape, array.strides, strict=True)
-        ):
+        if all(n == 1 or step == 0 for n, step in zip(array.shape, array.strides, strict=True)):
             return ex.literal(array[(0,) * array.ndim], node.dtype)
         return ex.load(node.tensor, index)
 

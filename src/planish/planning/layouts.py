@@ -14,11 +14,11 @@ from planish.ir import expression as ex
 from planish.ir import size as sizes
 from planish.ir.dtype import Array
 from planish.ir.expression import Expr, Load
-from planish.ir.kernel import Axes, Kernel, Map, Operand, Stage, Store
+from planish.ir.kernel import Axes, Kernel, Map, Operand, Stage, Store, axes_for
 from planish.ir.layout import Layout
 from planish.ir.size import Size
 from planish.ir.tensor import Value
-from planish.planning.constants import constant_operand, without_repeats
+from planish.planning.constants import constant_operand, transformed, without_repeats
 from planish.planning.fusion import Fusion
 from planish.planning.preferences import layout_following
 from planish.schedules import Machine, Staging, Template, axis_order, choose_template
@@ -85,6 +85,11 @@ class _Planner:
         self, operand: Operand, staging: Staging, array: Array | None, origins: tuple[str, ...]
     ) -> Operand:
         used = ex.symbols_of(operand.value)
+        if staging.transforms:
+            assert array is not None
+            array = transformed(array, staging.transforms)
+            operand = dataclasses.replace(operand, axes=axes_for(array.shape, "p"))
+            used = frozenset(operand.axes)
         layout = staging.layout
         kept = [a in used or (layout.width and layout.blocked == n) for n, a in enumerate(operand.axes)]
         index = tuple(a if keep and a.extent != 1 else 0 for a, keep in zip(operand.axes, kept, strict=True))

@@ -18,6 +18,7 @@ from planish.schedules.rows import RowsTemplate
 from planish.schedules.scan import ScanTemplate
 from planish.schedules.template import Machine, Staging, Template, is_contiguous, main_load
 from planish.schedules.window import WindowTemplate
+from planish.schedules.winograd import WinogradTemplate
 
 __all__ = ["Machine", "Staging", "Template", "axis_order", "choose_template", "schedule"]
 
@@ -50,7 +51,8 @@ def choose_template(stage: Stage, machine: Machine, constant: Sequence[bool]) ->
         case Rows():
             return RowsTemplate.default(stage)
         case Contraction():
-            return ContractionTemplate.default(stage, machine)
+            fewer = WinogradTemplate.best(stage, machine) if machine.fast_algorithms and constant[1] else None
+            return fewer or ContractionTemplate.default(stage, machine)
         case Window():
             return WindowTemplate.default(stage)
         case Attention():

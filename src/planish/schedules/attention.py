@@ -22,7 +22,7 @@ from planish.schedules.builder import Lanes, call, splat, zero
 from planish.schedules.emitter import Emitter
 from planish.schedules.splitting import even_size, row_tiles
 from planish.schedules.template import Machine, Staging, Template, arithmetic, layout_for
-from planish.schedules.tiles import Tile, accumulate, tallest_tile, unrolled, zero_tile
+from planish.schedules.tiles import Stream, multiply, panel_stream, tallest_tile, zero_tile
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class AttentionTemplate(Template):
     vectors: int  # Of queries in a block, and of channels in a panel of values.
     lanes: int
     keys: int  # In a block; a multiple of `height`.
-    blocks: int  # Of queries in a task, which copies the keys and values once.
+    blocks: int  # Of queries in a task.
 
     @staticmethod
     def default(stage: Stage, machine: Machine) -> AttentionTemplate:
@@ -42,7 +42,7 @@ class AttentionTemplate(Template):
         keys = even_size(
             anchor.key.extent, machine.target.l1_bytes // (2 * width * anchor.result.dtype.bytes), height
         )
-        blocks = even_size(sizes.ceil_divide(stage.axes[-2].extent, width), max(384 // width, 1))
+        blocks = even_size(sizes.ceil_divide(stage.axes[-2].extent, width), max(128 // width, 1))
         return AttentionTemplate(height, vectors, lanes, keys, blocks)
 
     @property
@@ -86,9 +86,11 @@ class _Attention:
     def build(self) -> Size:
         b, config = self.b, self.config
         blocks = sizes.ceil_divide(self.query.extent, config.width)
-        *index, part = b.tasks(*extents(self.batch), sizes.ceil_divide(blocks, config.blocks))
+        parts = sizes.ceil_divide(blocks, config.blocks)
+        *index, part = b.tasks(*extents(self.batch), parts)
         self.point = dict(zip(self.batch, index, strict=True))
-        self._copy_keys_and_values()
+        for _ in b.once(b.task // parts):
+            self._copy_keys_and_values()
         first, count = b.piece(part, config.blocks, blocks)
         for block in b.loop("block", first + count, first, below=blocks):
             self._queries(*b.piece(block, config.width, self.query.extent))
@@ -122,7 +124,7 @@ class _Attention:
         # Starting from a finite maximum keeps a run of -inf scores from giving NaN.
         lowest = loop.Number(float(np.finfo(self.dtype.numpy).min), Type(self.dtype, config.lanes))
         peaks = [b.variable(lowest, "peak") for _ in range(config.vectors)]
-        (totals,) = zero_tile(b, self.dtype, config.lanes, 1, config.vectors)
+        totals = [b.variable(zero(self.dtype, config.lanes), "total") for _ in peaks]
         for block in b.loop("keys", sizes.ceil_divide(self.length, config.keys)):
             start, keys = b.piece(block, config.keys, self.length, config.height)
             before = [b.variable(peak, "before") for peak in peaks]
@@ -135,25 +137,12 @@ class _Attention:
         for at, _ in self.b.vectors(count, self.config.lanes):
             self.b.write(memory, at, zero(self.dtype, self.config.lanes))
 
-    def _multiply(
-        self, tile: Tile, depth: Size, left: tuple[Memory, Size, Size, Size], right: tuple[Memory, Size]
-    ) -> None:
-        """`left` is a memory with an offset, and its strides by row and by step; `right` is a panel."""
-        b, config = self.b, self.config
-        memory, start, by_row, by_step = left
-        for steps in unrolled(b, depth, 4):
-            for k in steps:
-                scalars = [start + row * by_row + k * by_step for row in range(len(tile))]
-                vectors = [right[1] + k * config.width + at for at in range(0, config.width, config.lanes)]
-                accumulate(b, tile, (memory, scalars), (right[0], vectors))
-
     def _score(self, first: Size, start: Size, keys: Size, peaks: list[Variable]) -> None:
         b, config, anchor = self.b, self.config, self.anchor
         for _, row, height in row_tiles(b, keys, config.height, 0, sizes.ceil_divide(keys, config.height)):
             tile = zero_tile(b, self.dtype, config.lanes, height, config.vectors)
-            self._multiply(
-                tile, self.depth, (self.keys, (start + row) * self.depth, self.depth, 1), (self.queries, 0)
-            )
+            rows = Stream(self.keys, [(start + row + line) * self.depth for line in range(height)], 1)
+            multiply(b, tile, self.depth, rows, panel_stream(self.queries, 0, config.vectors, config.lanes))
             for key, line in enumerate(tile):
                 for number, (product, peak) in enumerate(zip(line, peaks, strict=True)):
                     at = number * config.lanes
@@ -197,6 +186,7 @@ class _Attention:
                     ]
                     for line in range(height)
                 ]
+                b.emit(loop.FreeRegisters())
                 tile = []
                 for line, offsets in enumerate(places):
                     factor = b.let(splat(b.read(self.factors, row + line), config.lanes))
@@ -206,11 +196,10 @@ class _Attention:
                             for at in offsets
                         ]
                     )
-                self._multiply(
-                    tile,
-                    keys,
-                    (self.scores, row, 1, width),
-                    (self.values, (panel * self.length + start) * width),
+                weights = Stream(self.scores, [row + line for line in range(height)], width)
+                first = (panel * self.length + start) * width
+                multiply(
+                    b, tile, keys, weights, panel_stream(self.values, first, config.vectors, config.lanes)
                 )
                 for sums, offsets in zip(tile, places, strict=True):
                     for total, at in zip(sums, offsets, strict=True):

@@ -56,7 +56,8 @@ class Builder:
         self._blocks[-1].append(statement)
 
     def name(self, stem: str) -> str:
-        return f"{stem}{next(self._numbers)}"
+        """The underscore keeps it apart from a kernel's own axes."""
+        return f"{stem}_{next(self._numbers)}"
 
     def tasks(self, *counts: Size) -> tuple[Size, ...]:
         """Make a task of each point of a grid, and give this task's. The last count varies fastest."""
@@ -103,7 +104,7 @@ class Builder:
         return self.let(loop.Read(memory, offset, Type(memory.dtype, lanes.width), lanes.partial))
 
     def write(self, memory: Memory, offset: Size, value: Term, lanes: Lanes | None = None) -> None:
-        self.emit(loop.Write(memory, offset, value, lanes and lanes.partial))
+        self.emit(loop.Write(memory, offset, value, lanes.partial if lanes else None))
 
     def holds(self, condition: Size) -> bool:
         """Whether the condition is known not to be negative here."""
@@ -123,7 +124,9 @@ class Builder:
 
     # Loops and branches are generators: `for i in b.loop(...)` runs its body once to write it, or not at all.
 
-    def loop(self, stem: str, stop: Size, start: Size = 0, *, below: Size | None = None) -> Iterator[Size]:
+    def loop(
+        self, stem: str, stop: Size, start: Size = 0, *, below: Size | None = None, unroll: int = 1
+    ) -> Iterator[Size]:
         """`below` is a simpler bound than `stop`, for reasoning about the index."""
         if sizes.at_most(stop, start):
             return
@@ -134,7 +137,7 @@ class Builder:
         symbol = Axis(self.name(stem), low, (stop if below is None else below) - 1)
         with self.block() as body:
             yield symbol
-        self.emit(loop.For(symbol, start, stop, tuple(body)))
+        self.emit(loop.For(symbol, start, stop, tuple(body), unroll))
 
     def nest(self, stem: str, shape: Sequence[Size]) -> Iterator[tuple[Size, ...]]:
         if not shape:
@@ -143,6 +146,15 @@ class Builder:
         for first in self.loop(stem, shape[0]):
             for rest in self.nest(stem, shape[1:]):
                 yield first, *rest
+
+    def once(self, key: Size) -> Iterator[None]:
+        """Fills scratch that tasks with the same key share, if they run one after another on one worker."""
+        if key is self.task:
+            yield
+            return
+        with self.block() as body:
+            yield
+        self.emit(loop.Once(key, tuple(body)))
 
     def when(self, *conditions: Size) -> Iterator[None]:
         """Runs where no condition is negative."""

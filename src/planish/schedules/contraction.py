@@ -6,22 +6,28 @@ packed in panels as wide as the tile; the left one is read where it lies, a scal
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from planish.ir import loop
 from planish.ir import size as sizes
 from planish.ir.axes import Nest
 from planish.ir.expression import Load
 from planish.ir.kernel import Contraction, Stage, extents
+from planish.ir.loop import Memory
 from planish.ir.size import Size, Symbol
 from planish.schedules.emitter import Emitter
 from planish.schedules.epilogue import Epilogue
 from planish.schedules.splitting import even_size, row_tiles
 from planish.schedules.template import Machine, Staging, Template, arithmetic, layout_for
-from planish.schedules.tiles import accumulate, tile_shape, unrolled, zero_tile
-
-_TASK_PRODUCTS = 1 << 17  # Multiply-adds that are worth handing to another thread.
+from planish.schedules.tiles import (
+    TASK_PRODUCTS,
+    Stream,
+    multiply,
+    panel_stream,
+    share_of,
+    tile_shape,
+    zero_tile,
+)
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,6 @@ class ContractionTemplate(Template):
     tiles: int  # Tiles of rows in a task.
     panels: int  # Panels in a task.
     panels_inside: bool  # Whether a tile of rows meets each panel in turn, rather than a panel each tile.
-    unroll: int
 
     @staticmethod
     def default(stage: Stage, machine: Machine) -> ContractionTemplate:
@@ -50,12 +55,12 @@ class ContractionTemplate(Template):
         weights = n * vectors * lanes * depth * element
         if weights <= target.l2_bytes // 2 and m > n * vectors * lanes // 2:
             # All the panels stay in cache, so rows stream through once and are stored in order.
-            tiles = even_size(all_tiles, max(_TASK_PRODUCTS // (tile_products * n), 1))
-            return ContractionTemplate(height, vectors, lanes, tiles, n, True, 4)
-        tiles = even_size(all_tiles, max(target.l2_bytes * 7 // 8 // (height * depth * element), 22))
+            tiles = even_size(all_tiles, max(TASK_PRODUCTS // (tile_products * n), 1))
+            return ContractionTemplate(height, vectors, lanes, tiles, n, True)
+        tiles = even_size(all_tiles, max(target.l2_bytes // 2 // (height * depth * element), 200 // height))
         each = tile_products * min(tiles, max(sizes.typical(all_tiles), 1))
-        panels = even_size(all_panels, max(_TASK_PRODUCTS // each, 1))
-        return ContractionTemplate(height, vectors, lanes, tiles, panels, False, 4)
+        panels = even_size(all_panels, max(TASK_PRODUCTS // each, 1))
+        return ContractionTemplate(height, vectors, lanes, tiles, panels, False)
 
     @property
     def width(self) -> int:
@@ -127,14 +132,14 @@ class _Product:
         else:
             for panel in each_panel():
                 for tile, row, height in each_tile():
-                    self._tile(point, row, height, panel, tile - first)
+                    self._tile(point, row, height, panel, (tile - first, tiles))
         outputs = sizes.product(extents(self.stage.axes))
         return outputs * (2 * self.length + arithmetic(*(store.value for store in self.stage.stores)))
 
     def _tile(
-        self, point: dict[Symbol, Size], row: Size, height: int, panel: Size, turn: Size | None
+        self, point: dict[Symbol, Size], row: Size, height: int, panel: Size, turn: tuple[Size, Size] | None
     ) -> None:
-        """`turn` counts the tiles that have used this panel, when they take turns at it."""
+        """When tiles take turns at a panel, `turn` says which this is, and of how many."""
         b, config, anchor = self.b, self.config, self.anchor
         shape = extents(anchor.rows)
 
@@ -153,32 +158,28 @@ class _Product:
         if sizes.stride(row_start, flat) is None:
             starts = [b.index("start", start, 0, 1 << 62) for start in starts]
         panel_at = sizes.substitute(self.right.index[0], point | {anchor.column: panel * config.width})
-        tile = zero_tile(b, anchor.result.dtype, config.lanes, height, config.vectors)
         lengths = extents(self.depth.axes) or (1,)
+        first = self.depth.bind([0] * len(self.depth.axes))
+        right_start = sizes.substitute(panel_at, first)
+        following = panel_stream(
+            b.memories[self.right.tensor], right_start + self.length * config.width, 1, config.width
+        )
+        ahead = None if turn is None else share_of(b, following, config.width, self.length, *turn)
+        tile = zero_tile(b, anchor.result.dtype, config.lanes, height, config.vectors)
+        step = sizes.axis("step", lengths[-1])
         for outer in b.nest("tap", lengths[:-1]):
-            for steps in unrolled(b, lengths[-1], config.unroll):
-                points = [self.depth.bind((*outer, step)[: len(self.depth.axes)]) for step in steps]
-                if turn is not None and len(steps) > 1:
-                    done = sizes.flatten((*outer, steps[0]), lengths)
-                    self._prefetch(sizes.substitute(panel_at, origin), done, len(steps), turn)
-                for at in points:
-                    offset = sizes.substitute(along, point | at)
-                    line = sizes.substitute(panel_at, at)
-                    lefts = b.memories[self.left.tensor], [start + offset for start in starts]
-                    rights = (
-                        b.memories[self.right.tensor],
-                        [line + x for x in range(0, config.width, config.lanes)],
-                    )
-                    accumulate(b, tile, lefts, rights)
+            at = point | self.depth.bind((*outer, step)[: len(self.depth.axes)])
+            left = _stream(b.memories[self.left.tensor], sizes.substitute(along, at), step, starts)
+            right = _stream(
+                following.memory, sizes.substitute(panel_at, at), step, range(0, config.width, config.lanes)
+            )
+            done = sizes.flatten((*outer, 0), lengths)
+            share = ahead and Stream(ahead.memory, [x + done * ahead.step for x in ahead.offsets], ahead.step)
+            multiply(b, tile, step.extent, left, right, share)
         self.epilogue.run(tile, row_point, panel)
 
-    def _prefetch(self, panel: Size, done: Size, steps: int, turn: Size) -> None:
-        """While the tiles take turns at a panel, each fetches its share of the next one from memory."""
-        config, line = self.config, 64 // self.right.dtype.bytes
-        turns = min(config.tiles, max(sizes.typical(self.tiles), 1))
-        share = -(-config.width // turns)  # Elements for each step of the depth.
-        if turns == 1:
-            return
-        ahead = panel + self.length * config.width + (turn * self.length + done) * share
-        for offset in range(0, steps * share, line):
-            self.b.emit(loop.Prefetch(self.b.memories[self.right.tensor], ahead + offset, False))
+
+def _stream(memory: Memory, offset: Size, step: Symbol, starts: Iterable[Size]) -> Stream:
+    split = sizes.linear(offset, step)
+    assert split is not None
+    return Stream(memory, [start + split[1] for start in starts], split[0])

@@ -14,7 +14,7 @@ from planish.schedules.builder import Lanes
 from planish.schedules.emitter import Emitter
 from planish.schedules.splitting import row_tiles
 from planish.schedules.template import Machine, Staging, Template, arithmetic, layout_for
-from planish.schedules.tiles import SUMS_IN_FLIGHT, accumulate, tallest_tile, unrolled, zero_tile
+from planish.schedules.tiles import SUMS_IN_FLIGHT, Stream, multiply, tallest_tile, zero_tile
 
 
 @dataclass(frozen=True)
@@ -95,12 +95,11 @@ class _Recurrence:
             (gate, at) for gate in range(len(self.gates)) for at in range(0, config.width, config.lanes)
         ]
         tile = zero_tile(b, self.dtype, config.lanes, height, len(columns))
-        for steps in unrolled(b, anchor.depth.extent, 2):
-            for k in steps:
-                scalars = [row * self.line + k for row in range(height)]
-                panel = sizes.substitute(weights.index[0], {anchor.depth: k, self.unit: block * config.width})
-                vectors = [sizes.substitute(panel, {anchor.gate: gate}) + at for gate, at in columns]
-                accumulate(b, tile, (self.states[0], scalars), (b.memories[weights.tensor], vectors))
+        panel = sizes.substitute(weights.index[0], {anchor.depth: 0, self.unit: block * config.width})
+        vectors = [sizes.substitute(panel, {anchor.gate: gate}) + at for gate, at in columns]
+        left = Stream(self.states[0], [row * self.line for row in range(height)], 1)
+        right = Stream(b.memories[weights.tensor], vectors, sizes.stride(weights.index[0], anchor.depth) or 0)
+        multiply(b, tile, anchor.depth.extent, left, right)
         for row, sums in enumerate(tile):
             for (gate, at), total in zip(columns, sums, strict=True):
                 b.write(self.gates[gate], row * self.line + block * config.width + at, total)

@@ -5,7 +5,7 @@ Vectors run along the rows if those are contiguous, and otherwise across neighbo
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from planish.ir import expression as ex
@@ -29,6 +29,7 @@ _ACROSS = {
     Fn.MIN: Intrinsic.ACROSS_MIN,
 }
 _LONGEST_KEPT_ROW = 1 << 16
+_STEPS_IN_A_PARTIAL_SUM = 1024
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,18 @@ class _Rows:
         totals = [b.variable(nothing, "total") for _ in range(chains)]
         kept = b.allocate("kept", dtype, sizes.product(self._padded_shape)) if keep else None
         self._hoist(rows, step.value)
-        for chain, row, index, lanes in self._elements(rows, chains):
+        # A float that has grown large rounds away what is added to it, so a long sum is a sum of sums.
+        at_once = 1 if self.across else chains * self.width
+        short = sizes.at_most(sizes.product(self.shape), _STEPS_IN_A_PARTIAL_SUM * at_once)
+        nested = step.function is Fn.ADD and dtype is DType.F32 and not short
+        settled = [b.variable(nothing, "settled") for _ in range(chains * nested)]
+
+        def settle() -> None:
+            for whole, part in zip(settled, totals, strict=True):
+                b.assign(whole, call(Fn.ADD, whole, part))
+                b.assign(part, nothing)
+
+        for chain, row, index, lanes in self._elements(rows, chains, settle if nested else None):
             point = row.point | self._inner_point(index, lanes)
             value = ex.substitute(self._with_kept_slots(step.value), point)
             term = b.value(ex.replace(value, self._slots(row, step.value, index, lanes)), lanes)
@@ -147,6 +159,8 @@ class _Rows:
                 )
                 term = call(Fn.SELECT, mask, term, nothing)
             b.assign(totals[chain], call(step.function, totals[chain], term))
+        for whole, part in zip(settled, totals, strict=False):
+            b.assign(part, call(Fn.ADD, whole, part))
         if kept is not None:
             self.kept[step.value] = kept
         if self.across:
@@ -160,20 +174,32 @@ class _Rows:
             result = loop.Call(_ACROSS[step.function], (result,), Type(dtype))
         rows[0].slots[step.result] = b.slot(result)
 
-    def _elements(self, rows: list[_Row], chains: int) -> Iterator[tuple[int, _Row, tuple[Size, ...], Lanes]]:
+    def _elements(
+        self, rows: list[_Row], chains: int, settle: Callable[[], None] | None = None
+    ) -> Iterator[tuple[int, _Row, tuple[Size, ...], Lanes]]:
         """Loop over the rows' elements, giving a chain's number, the row, and the first lane's index in it."""
         b, width = self.b, self.width
-        if self.across:
-            for index in b.nest("j", self.shape):
-                yield from ((chain, row, index, row.lanes) for chain, row in enumerate(rows))
-            return
-        group = chains * width
+        group = 1 if self.across else chains * width
         for outer in b.nest("j", self.shape[:-1]):
-            for number in b.loop("j", self.shape[-1] // group):
+            for number in self._steps(self.shape[-1] // group, settle):
+                if self.across:
+                    yield from ((chain, row, (*outer, number), row.lanes) for chain, row in enumerate(rows))
+                    continue
                 for chain in range(chains):
                     yield chain, rows[0], (*outer, number * group + chain * width), Lanes(width, width)
-            for at, lanes in b.vectors(self.shape[-1], width, self.shape[-1] // group * group):
-                yield 0, rows[0], (*outer, at), lanes
+            if not self.across:
+                for at, lanes in b.vectors(self.shape[-1], width, self.shape[-1] // group * group):
+                    yield 0, rows[0], (*outer, at), lanes
+
+    def _steps(self, count: Size, settle: Callable[[], None] | None) -> Iterator[Size]:
+        """A loop that calls `settle`, if there is one, after each stretch of steps."""
+        if settle is None:
+            yield from self.b.loop("j", count)
+            return
+        for stretch in self.b.loop("stretch", sizes.ceil_divide(count, _STEPS_IN_A_PARTIAL_SUM)):
+            start, length = self.b.piece(stretch, _STEPS_IN_A_PARTIAL_SUM, count)
+            yield from self.b.loop("j", start + length, start, below=count)
+            settle()
 
     @property
     def _padded_shape(self) -> tuple[Size, ...]:

@@ -45,6 +45,12 @@ def even_size(length: Size, most: int, step: int = 1) -> int:
     return -(-most // step) * step
 
 
+def tile_start(rows: Size, tallest: int, tile: Size) -> Size:
+    """The first row of one of `row_tiles`."""
+    count = sizes.ceil_divide(rows, tallest)
+    return tile * (rows // count) + sizes.minimum(tile, rows % count)
+
+
 def row_tiles(
     b: Builder, rows: Size, tallest: int, first: Size, stop: Size
 ) -> Iterator[tuple[Size, Size, int]]:

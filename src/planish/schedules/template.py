@@ -13,6 +13,7 @@ from planish.ir.expression import Expr, Load
 from planish.ir.kernel import Operand, Stage
 from planish.ir.layout import Layout
 from planish.ir.size import Size, Symbol
+from planish.schedules.bilinear import Matrix
 from planish.schedules.emitter import Emitter, has_vector_form
 from planish.targets import Target
 
@@ -33,6 +34,8 @@ class Staging:
     """A template's request that an operand be stored, in this layout of the operand's own axes."""
 
     layout: Layout
+    # For a constant: own axes, each with a matrix to multiply it by, which changes its extent.
+    transforms: tuple[tuple[int, Matrix], ...] = ()
 
 
 class Template:
@@ -65,12 +68,10 @@ def is_contiguous(offset: Size, axis: Symbol) -> bool:
     return not nest.axes or sizes.stride(nest.uses[0], nest.axes[-1]) == 1
 
 
-def is_plain(operand: Operand) -> bool:
-    """Whether the operand is in memory, at a fixed stride along each axis."""
-    load = operand.value
-    return isinstance(load, Load) and all(
-        sizes.stride(load.index[0], axis) is not None for axis in operand.axes
-    )
+def is_direct(element: Expr, channel: Symbol) -> bool:
+    """Whether vectors along the axis can be read straight from memory, apart from padding."""
+    in_memory = all(isinstance(node, Load | ex.Guard | ex.Literal) for node in ex.walk(element))
+    return in_memory and (sizes.typical(channel.extent) < 4 or is_vector_work([element], channel))
 
 
 def is_vector_work(expressions: Iterable[Expr], axis: Symbol) -> bool:

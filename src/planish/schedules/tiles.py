@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from planish.ir import loop
 from planish.ir import size as sizes
@@ -13,10 +14,20 @@ from planish.schedules.builder import Builder, call, splat, zero
 from planish.targets import Target
 
 Tile = list[list[Variable]]  # By row, then by vector.
-Places = tuple[Memory, Sequence[Size]]  # Offsets in one memory.
 
 # Two multiply-add units of four cycles each need this many independent sums.
 SUMS_IN_FLIGHT = 8
+CACHE_LINE = 64  # Bytes.
+TASK_PRODUCTS = 1 << 17  # Multiply-adds that are worth handing to another thread.
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Places in a memory that all move on by `step` at each step of a loop."""
+
+    memory: Memory
+    offsets: Sequence[Size]
+    step: Size
 
 
 def tallest_tile(target: Target, vectors: int) -> int:
@@ -24,45 +35,57 @@ def tallest_tile(target: Target, vectors: int) -> int:
     return min((target.registers - vectors - 1) // vectors, 8) or 1
 
 
+def tile_cycles(rows: int, columns: int, height: int, vectors: int, lanes: int) -> float:
+    """What one step of the depth takes for a whole product, on a core with two multipliers and two loaders."""
+    tiles, panels = -(-rows // height), -(-columns // (vectors * lanes))
+    average = rows / tiles
+    loads = average + 2 * vectors  # The right operand comes from further away.
+    return (
+        tiles * panels * (max(average * vectors, loads, SUMS_IN_FLIGHT) + 0.05 * loads + 0.02 * vectors) / 2
+    )
+
+
 def tile_shape(target: Target, lanes: int, rows: Size, columns: Size) -> tuple[int, int]:
     """The rows and vectors of the tile that takes the fewest cycles for a product of this size."""
     m, n = max(sizes.typical(rows), 1), max(sizes.typical(columns), 1)
-
-    def shape(vectors: int) -> tuple[int, int]:
-        return min(tallest_tile(target, vectors), m if isinstance(rows, int) else 8), vectors
-
-    def cycles(candidate: tuple[int, int]) -> float:
-        height, vectors = candidate
-        tiles, panels = -(-m // height), -(-n // (vectors * lanes))
-        average = m / tiles
-        loads = average + 2 * vectors  # The right operand comes from further away.
-        return (
-            tiles * panels * (max(average * vectors, loads, SUMS_IN_FLIGHT) + 0.05 * loads + 0.02 * vectors)
-        )
-
-    return min(map(shape, range(1, SUMS_IN_FLIGHT + 1)), key=cycles)
+    shapes = [(min(tallest_tile(target, vectors), m), vectors) for vectors in range(1, SUMS_IN_FLIGHT + 1)]
+    return min(shapes, key=lambda shape: tile_cycles(m, n, *shape, lanes))
 
 
 def zero_tile(b: Builder, dtype: DType, lanes: int, rows: int, vectors: int) -> Tile:
+    b.emit(loop.FreeRegisters())
     return [[b.variable(zero(dtype, lanes), "sum") for _ in range(vectors)] for _ in range(rows)]
 
 
-def unrolled(b: Builder, depth: Size, times: int) -> Iterator[Sequence[Size]]:
-    """A loop over `depth` in groups of `times` steps, and one over the steps left."""
-    if isinstance(depth, int) and depth < 2 * times:
-        yield range(depth)
-        return
-    for group in b.loop("k", depth // times):
-        yield [group * times + step for step in range(times)]
-    for step in b.loop("k", depth, depth // times * times):
-        yield [step]
+def share_of(b: Builder, panel: Stream, width: int, length: Size, turn: Size, turns: Size) -> Stream:
+    """The part of a panel, `length` steps of `width`, that one of the tiles that take turns should prefetch.
+
+    Spread so thinly, the next weights arrive from memory while the present ones are in use.
+    """
+    line = CACHE_LINE // panel.memory.dtype.bytes
+    share = b.index("share", sizes.ceil_divide(width, turns), 1, width)
+    lines = range(0, share if isinstance(share, int) else 1, line)
+    return Stream(panel.memory, [panel.offsets[0] + turn * length * share + at for at in lines], share)
 
 
-def accumulate(b: Builder, tile: Tile, left: Places, right: Places) -> None:
-    """Add the outer product of a column of scalars and a row of vectors."""
+def multiply(
+    b: Builder, tile: Tile, depth: Size, left: Stream, right: Stream, ahead: Stream | None = None
+) -> None:
+    """At each step, add the outer product of a column of scalars and a row of vectors, and prefetch `ahead`."""
     kind = tile[0][0].type
-    vectors = [b.let(loop.Read(right[0], offset, kind)) for offset in right[1]]
-    for row, offset in zip(tile, left[1], strict=True):
-        scalar = b.let(splat(loop.Read(left[0], offset, Type(kind.dtype)), kind.lanes))
-        for total, vector in zip(row, vectors, strict=True):
-            b.assign(total, call(Intrinsic.FMA, scalar, vector, total))
+    for k in b.loop("k", depth, unroll=4):
+        if ahead is not None:
+            for offset in ahead.offsets:
+                b.emit(loop.Prefetch(ahead.memory, offset + k * ahead.step, False))
+        vectors = [b.let(loop.Read(right.memory, offset + k * right.step, kind)) for offset in right.offsets]
+        for row, offset in zip(tile, left.offsets, strict=True):
+            scalar = b.let(
+                splat(loop.Read(left.memory, offset + k * left.step, Type(kind.dtype)), kind.lanes)
+            )
+            for total, vector in zip(row, vectors, strict=True):
+                b.assign(total, call(Intrinsic.FMA, scalar, vector, total))
+
+
+def panel_stream(memory: Memory, start: Size, vectors: int, lanes: int) -> Stream:
+    """A packed panel: each step's vectors follow the last's."""
+    return Stream(memory, [start + number * lanes for number in range(vectors)], vectors * lanes)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from planish.ir import expression as ex
 from planish.ir import loop
 from planish.ir import size as sizes
-from planish.ir.expression import Expr, Guard, Load
+from planish.ir.expression import Expr, Guard
 from planish.ir.kernel import Stage, Window, extents
 from planish.ir.loop import Intrinsic, Type
 from planish.ir.size import Size, Symbol
@@ -24,7 +24,7 @@ from planish.schedules.template import (
     Staging,
     Template,
     arithmetic,
-    is_vector_work,
+    is_direct,
     layout_for,
 )
 
@@ -51,9 +51,7 @@ class WindowTemplate(Template):
         anchor, (batch, channel, *positions) = stage.anchor, stage.axes
         assert isinstance(anchor, Window)
         wanted = {}
-        source = stage.operands[0].element
-        in_memory = all(isinstance(node, Load | Guard | ex.Literal) for node in ex.walk(source))
-        if not in_memory or (sizes.typical(channel.extent) >= 4 and not is_vector_work([source], channel)):
+        if not is_direct(stage.operands[0].element, channel):
             wanted[0] = Staging(layout_for(stage.operands[0], (batch, *positions, channel)))
         if len(stage.operands) > 1:
             wanted[1] = Staging(layout_for(stage.operands[1], (*anchor.taps, channel)))
@@ -152,7 +150,6 @@ class _Windows:
             for _ in b.when(*(sizes.substitute(c, at) for c in self.padding if c not in self.sideways)):
                 few = isinstance(last.extent, int) and last.extent <= _MOST_UNROLLED_TAPS
                 if few:
-                    # Going by input position lets each load serve all its outputs at once.
                     pairs = itertools.product(range(outputs), range(sizes.typical(last.extent)))
                     for output, tap in pairs:
                         self._add(totals[output], at | {self.position: start + output, last: tap}, lanes)

@@ -44,7 +44,10 @@ static inline void pl_run(planish_context *context, planish_task run, void *clos
         for (int64_t task = 0; task < tasks; ++task) run(closure, task, 0);
 }
 
-/* Tracing records an event for the whole dispatch, with worker -1, and one for each worker that took part. */
+/* Tracing records an event for the whole dispatch, with worker -1, and one for each worker that took part.
+ *
+ * A trace with no room records nothing. Its clock is still read just before and just after each dispatch, by the
+ * calling thread alone, with the dispatch's number in `error.where`. That lets a checker look between kernels. */
 #define PL_TRACED_WORKERS 64
 
 typedef struct pl_traced {
@@ -75,8 +78,10 @@ PL_SEPARATE void pl_run_traced(planish_context *context, pl_call *call, int32_t 
     pl_traced traced;
     traced.run = run, traced.call = call, traced.clock = context->trace->clock;
     for (int32_t worker = 0; worker < workers; ++worker) traced.workers[worker].end = -1;
+    const int has_room = context->trace->count < context->trace->capacity;
+    context->error.where = number;
     const int64_t begin = traced.clock();
-    if (tasks > 1 && workers > 1 && context->parallel_for) pl_run(context, pl_traced_task, &traced, tasks);
+    if (has_room && tasks > 1 && workers > 1 && context->parallel_for) pl_run(context, pl_traced_task, &traced, tasks);
     else pl_run(context, run, call, tasks);
     pl_record(context->trace, number, -1, begin, traced.clock());
     for (int32_t worker = 0; worker < workers; ++worker)
@@ -90,6 +95,8 @@ PL_SEPARATE int pl_dispatch(planish_context *context, pl_call *call, int32_t num
 {
     call->bindings = bindings;
     call->scalars = scalars;
+    for (int32_t worker = 0; worker < context->workers && worker < PL_REMEMBERING_WORKERS; ++worker)
+        call->held[worker].key = -1;
     if (context->trace) pl_run_traced(context, call, number, run, tasks);
     else pl_run(context, run, call, tasks);
     if (context->error.code == PLANISH_OK) return 1;

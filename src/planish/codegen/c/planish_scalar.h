@@ -6,6 +6,8 @@
 
 #include "planish_context.h"
 
+#define PL_REMEMBERING_WORKERS 64
+
 /* What a dispatch gives its tasks. */
 typedef struct pl_call {
     const void *const *bindings;
@@ -13,6 +15,8 @@ typedef struct pl_call {
     char *scratch;
     int64_t scratch_bytes; /* of one worker */
     planish_error *error;
+    /* The key of what each worker's scratch holds from its last task, or -1. */
+    struct { int64_t own_cache_line[7], key; } held[PL_REMEMBERING_WORKERS];
 } pl_call;
 
 /* Sizes round down, like Python's integers. */
