@@ -10,7 +10,7 @@ import os
 
 import pytest
 from support.native import SANITIZERS, Binary, Platform, with_sixteen_lanes
-from support.random_graphs import RandomGraph
+from support.random_graphs import RandomConvolutions, RandomGraph
 
 from planish.ir.graph import format_graph
 from planish.ops import evaluate_graph
@@ -29,11 +29,19 @@ def random_options(pick):
     return Options(machine, max_fused_ops=pick.choice([None, None, None, None, 1, 3]))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_graph_computes_what_it_means(seed, tmp_path):
-    sketch = RandomGraph(seed, steps=3 + seed % 8)
+def check(sketch, folder):
     graph, options = sketch.graph(), random_options(sketch.random)
     print(options, format_graph(graph), sep="\n")
     examples = [sketch.feeds(**symbols) for symbols in sketch.symbol_values()]
-    binary = Binary(compile_graph(graph, options), Platform(options.target, flags=FLAGS), tmp_path)
+    binary = Binary(compile_graph(graph, options), Platform(options.target, flags=FLAGS), folder)
     sketch.check(binary, [(feeds, evaluate_graph(graph, feeds)) for feeds in examples])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_graph_computes_what_it_means(seed, tmp_path):
+    check(RandomGraph(seed, steps=3 + seed % 8), tmp_path)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_random_convolutions_compute_what_they_mean(seed, tmp_path):
+    check(RandomConvolutions(seed, steps=2 + seed % 3), tmp_path)

@@ -108,6 +108,7 @@ def products(g):
     g.expect("integers", g.matmul(g.given(3, 7, dtype=I32), g.given(7, 5, dtype=I32)))
     g.expect("doubles", g.dense(g.given(4, 9, dtype=F64), 3))
     g.expect("NaN stays in its row", g.dense(spoiled(g, 7, 9), 19))
+    g.expect("one column, at the very end of the weights", g.dense(g.given(3, 16), 1))
 
 
 def large_products(g):

@@ -27,8 +27,7 @@ class RandomGraph(Sketch):
         self.favourite = pick.choice(_EXTENTS)  # Axes of equal length are the easiest to confuse.
         self.rounded = set()  # Values that may differ in their last bits, so that no step may follow them.
         self.values = [self._first()]
-        methods = [getattr(self, name) for name in dir(self) if name.startswith("_op_")]
-        methods += [self._op_binary, self._op_reshape, self._op_transpose, self._op_conv, self._op_unary] * 2
+        methods = self._methods()
         while len(self.values) <= steps:
             x = self.values[-1] if pick.random() < 0.75 else pick.choice(self.values)
             before = len(self.nodes)
@@ -47,6 +46,10 @@ class RandomGraph(Sketch):
         for most in (4, _LARGEST_SYMBOL, _LARGEST_SYMBOL) if self.symbols else ():
             chosen.append({s.name: self.random.randint(1, most) for s in self.symbols})
         return chosen
+
+    def _methods(self):
+        common = [self._op_binary, self._op_reshape, self._op_transpose, self._op_conv, self._op_unary]
+        return [getattr(self, name) for name in dir(self) if name.startswith("_op_")] + common * 2
 
     def _note_rounding(self, nodes):
         exact = {Fn.NEG, Fn.ABS, Fn.MAX, Fn.MIN, Fn.SELECT, Fn.FLOOR}
@@ -281,3 +284,36 @@ class RandomGraph(Sketch):
             weights = self.weights(units, 4 * units, dtype=x.dtype, depth=units)
             results = self.add_all(ops.Lstm(self._chance(0.5)), self.dense(x, 4 * units), weights, *states)
             return self.apply(Fn.SUB, *results) if self._chance(0.3) else self.random.choice(results)
+
+
+class RandomConvolutions(RandomGraph):
+    """Convolutions with enough channels for the specialised schedules, and what networks put around them."""
+
+    def _first(self):
+        for symbol in self.symbols:
+            self.given(symbol)
+        batch = self.random.choice([1, 1, 2, *self.symbols[:1]])
+        while True:
+            shape = [batch, self._channels(), *(self._extent() for _ in range(1 + self._chance(0.8)))]
+            if self._most(sizes.product(shape)) <= _MOST_ELEMENTS:
+                return self.given(*shape)
+
+    def _methods(self):
+        others = [self._op_binary, self._op_unary, self._op_concat, self._op_pool, self._op_pad]
+        return [self._layer] * 7 + others + [self._op_transpose, self._op_slice, self._op_reshape]
+
+    def _channels(self):
+        return self.random.choice([3, 8, 16, 16, 19, 24, 32, 32, 48, 67])
+
+    def _layer(self, x):
+        if x.rank < 3 or not isinstance(channels := x.shape[1], int) or not 0 < channels < 100:
+            return None
+        rank, kind = x.rank - 2, self.random.choice(["pointwise", "depthwise", "narrow", "dense", "dense"])
+        if kind == "pointwise":
+            return self.conv(x, self._channels(), (1,) * rank)
+        each = {"depthwise": 1, "narrow": self.random.choice([2, 4, 8, 16]), "dense": channels}[kind]
+        groups = channels // each if channels % each == 0 else 1
+        common = {"taps": (3,) * rank, "before": 1, "stride": self.random.choice([1, 1, 2])}
+        geometry = common if self._chance(0.5) else self._geometry(x)
+        outputs = self._channels() if groups == 1 else channels
+        return self.conv(x, outputs, groups=groups, constant=self._chance(0.9), **geometry)
