@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from planish.files import as_path
 from planish.ir.dtype import Array
 from planish.ir.program import KernelInfo
 from planish.ir.tensor import Value
-from planish.options import Dims, Shapes, compile_options, thread_count
+from planish.options import Dims, Shapes, compile_options, integer, thread_count
 from planish.runtime import arguments
 from planish.runtime.binding import most_workspace, shape_text
 from planish.runtime.executable import Executable
@@ -23,6 +23,9 @@ from planish.runtime.image import Image
 from planish.runtime.launcher import Launch, decline, new_launcher
 from planish.runtime.saved import load_image, save_image
 from planish.targets import Target
+
+if TYPE_CHECKING:
+    from planish.profiling import Profile
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,17 @@ class Module:
             return results
         outputs = executable.run(arrays, plan)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def profile(
+        self, inputs: Mapping[str, Any], *, out: Mapping[str, Array] | None = None, runs: int | None = None
+    ) -> Profile:
+        """Time each kernel over `runs` runs; by default as many as fit in about a second."""
+        from planish.profiling import profile
+
+        image = self._image
+        if image is None or self._executable is None:
+            self._refuse()
+        return profile(image, self._threads, inputs, out, None if runs is None else integer("runs", runs, 1))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file that `planish.load` opens without a compiler."""

@@ -43,17 +43,17 @@ def compile_options(
         or None,
         {name: _dim(name, dim) for name, dim in _named("dims", dims, "{'batch': 1}").items()} or None,
         bool(fast_algorithms),
-        None if max_fused_ops is None else _integer("max_fused_ops", max_fused_ops, 1),
+        None if max_fused_ops is None else integer("max_fused_ops", max_fused_ops, 1),
     )
 
 
 def thread_count(threads: object) -> int:
     if threads is None:
         return min(usable_cores(), MAX_THREADS)
-    return min(_integer("threads", threads, 1), MAX_THREADS)
+    return min(integer("threads", threads, 1), MAX_THREADS)
 
 
-def _integer(what: str, value: object, least: int) -> int:
+def integer(what: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise PlanishError(f"{what} must be an integer of at least {least}, not {value!r}")
     return int(value)
@@ -73,13 +73,13 @@ def _shape(name: str, shape: object) -> tuple[int, ...]:
     sizes = shape.tolist() if isinstance(shape, np.ndarray) else shape
     if not isinstance(sizes, tuple | list):
         raise PlanishError(f"shapes[{name!r}] must be a tuple of integers, not {shape!r}")
-    return tuple(_integer(f"each size in shapes[{name!r}]", size, 0) for size in sizes)
+    return tuple(integer(f"each size in shapes[{name!r}]", size, 0) for size in sizes)
 
 
 def _dim(name: str, dim: object) -> int | tuple[int, int | None]:
     if not isinstance(dim, tuple | list):
-        return _integer(f"dims[{name!r}]", dim, 0)
+        return integer(f"dims[{name!r}]", dim, 0)
     if len(dim) != 2:
         raise PlanishError(f"dims[{name!r}] must be an integer or a pair (low, high), not {dim!r}")
-    low = _integer(f"the low end of dims[{name!r}]", dim[0], 0)
-    return low, None if dim[1] is None else _integer(f"the high end of dims[{name!r}]", dim[1], low)
+    low = integer(f"the low end of dims[{name!r}]", dim[0], 0)
+    return low, None if dim[1] is None else integer(f"the high end of dims[{name!r}]", dim[1], low)

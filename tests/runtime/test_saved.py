@@ -20,6 +20,7 @@ RUN = """import planish, sys
 module = planish.load(sys.argv[1], threads=2)
 print([module([[3, 49]]).tolist() for _ in range(2)][1])
 heavy = {"onnx", "typer", "rich", "subprocess", "planish.pipeline", "planish.frontends", "planish.ops"}
+heavy |= {"ml_dtypes", "planish.profiling"}
 print(sorted(heavy & set(sys.modules)))
 """
 ROWS = str((2 * handmade.TABLE[[[3, 49]]]).tolist())

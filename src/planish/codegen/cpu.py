@@ -133,7 +133,8 @@ def _part(printer: Printer, start: int, dispatches: Sequence[Dispatch]) -> list[
     lines = [
         f"PL_SEPARATE int run_from_{start}(planish_context *context, pl_call *call)",
         "{",
-        "    const char *weights = (const char *)context->weights, *arena = (const char *)context->workspace;",
+        "    const char *weights = (const char *)context->weights;",
+        "    const char *arena = (const char *)context->workspace;",
         "    const int64_t *sizes = context->sizes;",
         "    (void)weights, (void)arena, (void)sizes;",
     ]

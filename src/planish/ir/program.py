@@ -9,6 +9,8 @@ from planish.ir.size import Size, Symbol
 from planish.ir.tensor import Assumption, Value
 
 ALIGNMENT = 64  # Bytes. The weights, the workspace and every tensor inside them start on a multiple.
+# In the sources, each kernel's text lies between two lines: these words, and then its name.
+KERNEL_OPENS, KERNEL_CLOSES = "// kernel ", "// end of kernel "
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,26 @@ class KernelInfo:
     name: str
     buffers: int  # How many tensors it takes.
     origins: tuple[str, ...]  # The source model's nodes that it computes.
+
+
+@dataclass(frozen=True)
+class KernelCost:
+    """The work of one dispatch."""
+
+    operations: Size  # The arithmetic really executed, a multiply-add counting two.
+    weight_bytes: Size
+    tensor_bytes: Size  # Read and written, each byte counted once.
+
+
+@dataclass(frozen=True)
+class ArenaTensor:
+    """Where an intermediate tensor lies, and when."""
+
+    name: str
+    offset: Size
+    bytes: Size
+    first: int  # The dispatches that use it, both included.
+    last: int
 
 
 @dataclass(frozen=True)
@@ -35,11 +57,14 @@ class Interface:
     index_limits: tuple[tuple[str, Size], ...] = ()
     # Names that the source model lists as inputs but that have an initializer, and so are constants.
     constant_inputs: tuple[str, ...] = ()
+    # For profiles.
+    costs: tuple[KernelCost, ...] = ()  # One for each kernel, if known.
+    arena: tuple[ArenaTensor, ...] = ()
 
 
 @dataclass(frozen=True)
 class Weights:
-    """Constants at their byte offsets in one block. An array may be a strided view; it is stored in C order."""
+    """Constants at their byte offsets in one block. An array may be strided; it is stored in C order."""
 
     nbytes: int
     pieces: tuple[tuple[int, Array], ...]

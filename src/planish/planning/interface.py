@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from planish.ir import size as sizes
 from planish.ir.graph import Graph
-from planish.ir.plan import Plan
-from planish.ir.program import Interface, KernelInfo
+from planish.ir.plan import Buffer, Plan, Storage
+from planish.ir.program import ArenaTensor, Interface, KernelCost, KernelInfo
 from planish.ir.size import Size
 from planish.ir.tensor import Value
 from planish.ops import Broadcast, Cast, Concat, Gather, GatherElements, GatherND, Reshape, Slice, Transpose
+from planish.planning import traffic
 
 
 def describe(plan: Plan, graph: Graph) -> Interface:
@@ -25,7 +26,28 @@ def describe(plan: Plan, graph: Graph) -> Interface:
         kernels=kernels,
         index_limits=_index_limits(graph),
         constant_inputs=graph.constant_inputs,
+        costs=_costs(plan),
+        arena=_arena(plan),
     )
+
+
+def _costs(plan: Plan) -> tuple[KernelCost, ...]:
+    touched = {function: traffic.touches(function) for function in plan.functions}
+    return tuple(
+        KernelCost(
+            step.resolved(step.function.operations), *traffic.moved_bytes(step, touched[step.function])
+        )
+        for step in plan.dispatches
+    )
+
+
+def _arena(plan: Plan) -> tuple[ArenaTensor, ...]:
+    uses: dict[Buffer, list[int]] = {}
+    for number, step in enumerate(plan.dispatches):
+        for buffer in (*(binding.buffer for binding in step.bindings), *step.results):
+            if buffer.storage is Storage.ARENA:
+                uses.setdefault(buffer, []).append(number)
+    return tuple(ArenaTensor(b.value.name, b.place, b.bytes, at[0], at[-1]) for b, at in uses.items())
 
 
 def _index_limits(graph: Graph) -> tuple[tuple[str, Size], ...]:

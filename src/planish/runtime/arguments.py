@@ -123,6 +123,14 @@ def destinations(interface: Interface, shapes: Sequence[tuple[int, ...]], out: o
     return [checked.pop(name, None) for name in reversed(names)][::-1]
 
 
+def deliver(outputs: Sequence[Array], wanted: Sequence[Array | None]) -> list[Array]:
+    """The results of a run, copied to those destinations that the code could not write itself."""
+    for given, output in zip(wanted, outputs, strict=True):
+        if given is not None and given is not output:
+            given[...] = output
+    return [output if given is None else given for given, output in zip(wanted, outputs, strict=True)]
+
+
 def can_write_directly(array: Array, inputs: Sequence[Array]) -> bool:
     dense = array.flags.c_contiguous and array.flags.aligned
     return dense and not any(np.may_share_memory(array, item) for item in inputs)

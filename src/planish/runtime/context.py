@@ -26,6 +26,24 @@ class Error(ctypes.Structure):
     )
 
 
+class Event(ctypes.Structure):
+    _fields_ = (
+        ("dispatch", ctypes.c_int32),
+        ("worker", ctypes.c_int32),  # -1 for the dispatch as a whole.
+        ("begin", ctypes.c_int64),
+        ("end", ctypes.c_int64),
+    )
+
+
+class Trace(ctypes.Structure):
+    _fields_ = (
+        ("clock", ctypes.c_void_p),
+        ("events", ctypes.c_void_p),
+        ("capacity", ctypes.c_int64),
+        ("count", ctypes.c_int64),
+    )
+
+
 class Context(ctypes.Structure):
     _fields_ = (
         ("bytes", ctypes.c_uint32),
@@ -48,4 +66,5 @@ class Context(ctypes.Structure):
     )
 
 
+Clock = ctypes.CFUNCTYPE(ctypes.c_int64)
 Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.POINTER(Context))  # A call releases the GIL.

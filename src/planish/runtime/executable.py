@@ -51,17 +51,23 @@ class Executable:
     def run(self, inputs: Sequence[Array], plan: CallPlan, out: object = None) -> list[Array]:
         """The outputs for prepared inputs, in the model's order."""
         wanted = arguments.destinations(self.interface, plan.output_shapes, out)
-        outputs = [
+        outputs, workspace = self.new_outputs(inputs, plan, wanted), self.take_workspace(plan.workspace_bytes)
+        try:
+            self.enter(self.new_context(inputs, outputs, plan, workspace))
+        finally:
+            self.idle_workspaces.append(workspace)
+        return arguments.deliver(outputs, wanted)
+
+    def new_outputs(
+        self, inputs: Sequence[Array], plan: CallPlan, wanted: Sequence[Array | None]
+    ) -> list[Array]:
+        """The arrays that the code is to write: those that the caller wants filled, where it can."""
+        return [
             given
             if given is not None and arguments.can_write_directly(given, inputs)
             else memory.new_output(shape, value.dtype.numpy, f"output {value.name!r}")
             for value, shape, given in zip(self.interface.outputs, plan.output_shapes, wanted, strict=True)
         ]
-        self._enter(inputs, outputs, plan)
-        for given, output in zip(wanted, outputs, strict=True):
-            if given is not None and given is not output:
-                given[...] = output
-        return [output if given is None else given for given, output in zip(wanted, outputs, strict=True)]
 
     def fail(self, code: int, where: int, value: int, limit: int) -> NoReturn:
         """Raise the error that the entry point reported."""
@@ -91,7 +97,7 @@ class Executable:
             self.packed_plans[array("q", plan.sizes).tobytes()] = array("q", words).tobytes()
         return plan
 
-    def _take_workspace(self, nbytes: int) -> Array:
+    def take_workspace(self, nbytes: int) -> Array:
         try:
             workspace = self.idle_workspaces.pop()
         except IndexError:
@@ -103,9 +109,11 @@ class Executable:
         del workspace
         return memory.allocate(roomy, "the workspace")
 
-    def _enter(self, inputs: Sequence[Array], outputs: Sequence[Array], plan: CallPlan) -> None:
-        workspace = self._take_workspace(plan.workspace_bytes)
-        call = context.Context(
+    def new_context(
+        self, inputs: Sequence[Array], outputs: Sequence[Array], plan: CallPlan, workspace: Array
+    ) -> context.Context:
+        """It holds only addresses, so the caller must keep the arrays."""
+        return context.Context(
             bytes=ctypes.sizeof(context.Context),
             version=context.VERSION,
             inputs=_addresses(inputs),
@@ -117,8 +125,9 @@ class Executable:
             parallel_for=self.parallel_for,
             workers=self.threads,
         )
+
+    def enter(self, call: context.Context) -> None:
         code = context.Entry(self.entry)(call)
-        self.idle_workspaces.append(workspace)
         if code != Status.OK:
             self.fail(code, call.error.where, call.error.value, call.error.limit)
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import sys
+import zlib
 from dataclasses import dataclass
 
 from planish.errors import PlanishError
 from planish.ir.dtype import Array
-from planish.ir.program import Interface, Program
+from planish.ir.program import KERNEL_CLOSES, KERNEL_OPENS, Interface, Program
 from planish.runtime.memory import place_weights
 from planish.runtime.support import Support, build_support
 from planish.targets import Target, host_architecture, missing_features
@@ -44,6 +46,12 @@ class Image:
     code: bytes  # The model's shared library.
     support: Support
     weights: Array  # Aligned bytes.
+    listing: bytes  # The C that the code was built from, compressed. Only reports read it.
+
+    def kernel_sources(self) -> dict[str, str]:
+        """Each kernel's C, by its name."""
+        pattern = rf"^{KERNEL_OPENS}(\w+)\n(.*?)^{KERNEL_CLOSES}\1$"
+        return dict(re.findall(pattern, zlib.decompress(self.listing).decode(), re.DOTALL | re.MULTILINE))
 
 
 def build_image(program: Program, target: Target) -> Image:
@@ -56,4 +64,5 @@ def build_image(program: Program, target: Target) -> Image:
         build_library(program.sources, target),
         build_support(architecture),
         place_weights(program.weights),
+        zlib.compress("\n".join(text for name, text in program.sources if name.endswith(".c")).encode(), 1),
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from planish.ir.dtype import DType
-from planish.ir.program import Interface, KernelInfo
+from planish.ir.program import ArenaTensor, Interface, KernelCost, KernelInfo
 from planish.ir.size import Atom, Maximum, Minimum, Quotient, Remainder, Size, Sum, Symbol, symbols
 from planish.ir.tensor import Assumption, Value
 
@@ -57,6 +57,8 @@ def encode(interface: Interface) -> dict[str, Any]:
         "kernels": [{"name": k.name, "buffers": k.buffers, "origins": k.origins} for k in interface.kernels],
         "index_limits": [[name, size(limit)] for name, limit in interface.index_limits],
         "constant_inputs": interface.constant_inputs,
+        "costs": [[*map(size, (c.operations, c.weight_bytes, c.tensor_bytes))] for c in interface.costs],
+        "arena": [[t.name, size(t.offset), size(t.bytes), t.first, t.last] for t in interface.arena],
     }
 
 
@@ -103,6 +105,11 @@ def decode(data: Any) -> Interface:
         ),
         index_limits=tuple((expect(name, str), size(limit)) for name, limit in data["index_limits"]),
         constant_inputs=names(data["constant_inputs"]),
+        costs=tuple(KernelCost(*map(size, row)) for row in data["costs"]),
+        arena=tuple(
+            ArenaTensor(expect(name, str), size(offset), size(nbytes), expect(first, int), expect(last, int))
+            for name, offset, nbytes, first, last in data["arena"]
+        ),
     )
     _verify(interface, table)
     return interface
@@ -117,3 +124,5 @@ def _verify(interface: Interface, sizes: list[Size]) -> None:
     used = {symbol.name for size in sizes for symbol in symbols(size)}
     if not given == used == {symbol.name for symbol in interface.symbols}:
         raise ValueError("the symbols are not those of the inputs")
+    if len(interface.costs) not in (0, len(interface.kernels)):
+        raise ValueError("the costs are not those of the kernels")

@@ -50,12 +50,13 @@ def save_image(image: Image, path: Path) -> None:
             "checksum": zlib.crc32(image.support.code),
             "source_digest": image.support.source_digest,
         },
+        "listing": {"bytes": len(image.listing), "checksum": zlib.crc32(image.listing)},
         "weights": {"bytes": len(image.weights), "checksum": _weights_checksum(image.weights)},
     }
     text = json.dumps(header, separators=(",", ":")).encode()
     with write_atomically(path) as file:
         file.write(_PREFIX.pack(MAGIC, VERSION, zlib.crc32(text), len(text)))
-        file.writelines((text, image.code, image.support.code))
+        file.writelines((text, image.code, image.support.code, image.listing))
         file.write(image.weights.data)
 
 
@@ -82,7 +83,7 @@ def read_image(path: Path) -> Image:
 def _read(file: BinaryIO, name: str) -> Image:
     length = os.fstat(file.fileno()).st_size
     header = _read_header(file, name, length)
-    sizes = [expect(header[section]["bytes"], int) for section in ("code", "support", "weights")]
+    sizes = [expect(header[section]["bytes"], int) for section in ("code", "support", "listing", "weights")]
     if min(sizes) < 0:
         raise ValueError("a negative length")
     if length != (whole := file.tell() + sum(sizes)):
@@ -94,18 +95,18 @@ def _read(file: BinaryIO, name: str) -> Image:
     platform = Platform(target, system, architecture, tuple(expect(item, str) for item in facts["features"]))
     interface = interface_json.decode(header["interface"])
 
-    code, support = file.read(sizes[0]), file.read(sizes[1])
-    weights, checksum = _read_weights(file, sizes[2], name)
+    code, support, listing = map(file.read, sizes[:3])
+    weights, checksum = _read_weights(file, sizes[3], name)
     for section, found in (
         ("code", zlib.crc32(code)),
         ("support", zlib.crc32(support)),
+        ("listing", zlib.crc32(listing)),
         ("weights", checksum),
     ):
         if found != header[section]["checksum"]:
             raise PlanishError(f"{name} is damaged: the checksum of its {section} section is wrong", _AGAIN)
-    return Image(
-        interface, platform, code, Support(support, expect(header["support"]["source_digest"], str)), weights
-    )
+    digest = expect(header["support"]["source_digest"], str)
+    return Image(interface, platform, code, Support(support, digest), weights, listing)
 
 
 def _read_header(file: BinaryIO, name: str, length: int) -> Any:

@@ -1,4 +1,4 @@
-"""The support library (the pool and the launcher), of which a process loads only one.
+"""The support library (the pool, the launcher and a clock), of which a process loads only one.
 
 A saved module carries a copy, so that it runs where there is no compiler. A copy from another release is
 used only if this release's cannot be built. Even then its pool works, since that interface is frozen, and a
@@ -20,7 +20,7 @@ from planish.targets import host_architecture, target
 MAX_THREADS = 256  # As in pool.c.
 
 _PACKAGE = Path(__file__).parent.parent
-_FILES = ("ir/planish_context.h", "runtime/pool.c", "runtime/launcher.c")
+_FILES = ("ir/planish_context.h", "runtime/pool.c", "runtime/launcher.c", "runtime/clock.c")
 
 
 @dataclass(frozen=True)

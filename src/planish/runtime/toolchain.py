@@ -30,7 +30,7 @@ C_FLAGS = (
 )
 LINK_FLAGS = ("-shared", "-pthread", "-lm")
 
-_LIBRARY = "planish.so"
+_PRODUCT = "planish.out"
 _LOG_LINES = 20
 
 
@@ -76,17 +76,24 @@ def find_compiler() -> Compiler:
 
 def build_library(sources: Sequence[tuple[str, str]], target: Target) -> bytes:
     """The shared library made of the sources' `.c` files. If it is in the cache, no process is started."""
+    return build(sources, target, C_FLAGS, LINK_FLAGS)
+
+
+def build(
+    sources: Sequence[tuple[str, str]], target: Target, c_flags: Sequence[str], link_flags: Sequence[str]
+) -> bytes:
+    """Whatever the flags link the sources into: a library or a program."""
     compiler = find_compiler()
-    flags = (*C_FLAGS, *target.flags)
+    flags = (*c_flags, *target.flags)
     machine = os.uname().sysname, host_architecture(), target.architecture, target.features
-    key = cache.key_of(sorted(sources), compiler.identity(), flags, LINK_FLAGS, machine)
+    key = cache.key_of(sorted(sources), compiler.identity(), flags, link_flags, machine)
     if (code := cache.read(key)) is not None:
         return code
     try:
         with tempfile.TemporaryDirectory(prefix="planish-", ignore_cleanup_errors=True) as folder:
             if target.architecture not in ("any", host_architecture()):
                 _require_cross_compiler(compiler, target, Path(folder))
-            code = _build(compiler, flags, sources, Path(folder))
+            code = _build(compiler, flags, link_flags, sources, Path(folder))
     except OSError as error:
         raise PlanishError(
             f"cannot build with {compiler}: {error}", "check CC, and that TMPDIR is writable and has room"
@@ -96,15 +103,19 @@ def build_library(sources: Sequence[tuple[str, str]], target: Target) -> bytes:
 
 
 def _build(
-    compiler: Compiler, flags: Sequence[str], sources: Sequence[tuple[str, str]], folder: Path
+    compiler: Compiler,
+    flags: Sequence[str],
+    link_flags: Sequence[str],
+    sources: Sequence[tuple[str, str]],
+    folder: Path,
 ) -> bytes:
     for name, text in sources:
         (folder / name).write_text(text, encoding="utf-8")
     # Longest first, so that no core is left with a long file at the end.
     units = [name for name, _ in sorted(sources, key=lambda source: -len(source[1])) if name.endswith(".c")]
     _run_all(compiler, [(*flags, "-c", unit, "-o", f"{unit}.o") for unit in units], folder)
-    _run_all(compiler, [(*(f"{unit}.o" for unit in units), "-o", _LIBRARY, *LINK_FLAGS)], folder)
-    return (folder / _LIBRARY).read_bytes()
+    _run_all(compiler, [(*(f"{unit}.o" for unit in units), "-o", _PRODUCT, *link_flags)], folder)
+    return (folder / _PRODUCT).read_bytes()
 
 
 def _require_cross_compiler(compiler: Compiler, target: Target, folder: Path) -> None:

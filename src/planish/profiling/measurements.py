@@ -1,0 +1,72 @@
+"""What a profile finds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from planish.profiling.roofline import Roofline
+from planish.profiling.timeline import Span
+from planish.runtime.binding import shape_text
+from planish.text import counted
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    """One dispatch."""
+
+    number: int  # Its place in `Module.kernels`.
+    name: str
+    origins: tuple[str, ...]
+    seconds: float  # The median over the runs.
+    share: float  # Of all kernels' time.
+    operations: int
+    bytes: int
+    gflops: float
+    gbps: float
+    of_roofline: float | None  # The least time that this machine allows, over the time taken.
+    bound: str | None  # What sets that least time: "compute" or "memory".
+
+
+@dataclass(frozen=True)
+class Placement:
+    """An intermediate tensor's bytes in the arena, and the first and last dispatch that use them."""
+
+    name: str
+    offset: int
+    bytes: int
+    first: int
+    last: int
+
+
+@dataclass(frozen=True, repr=False)
+class Measurements:
+    kernels: tuple[KernelProfile, ...]
+    between_seconds: float  # From each kernel's end to the next one's start, in all.
+    run_seconds: float  # A call from Python with profiling off.
+    runs: int
+    disturbed: bool  # Whether most runs had some kernel take far longer than it usually does.
+    threads: int
+    target: str
+    shapes: Mapping[str, tuple[int, ...]]  # Of the inputs.
+    roofline: Roofline | None
+    weights_bytes: int
+    arena_bytes: int
+    arena: tuple[Placement, ...]
+    spans: tuple[Span, ...]
+    sources: Mapping[str, str]  # Each kernel's C, by its name.
+
+    @property
+    def kernel_seconds(self) -> float:
+        return sum(kernel.seconds for kernel in self.kernels)
+
+    @property
+    def gflops(self) -> float:
+        return sum(kernel.gflops * kernel.share for kernel in self.kernels)
+
+    @property
+    def setting(self) -> str:
+        inputs = [f"{name} {shape_text(shape)}" for name, shape in self.shapes.items()]
+        runs = f"median of {counted(self.runs, 'run')}"
+        setting = ", ".join([*inputs, self.target, counted(self.threads, "thread"), runs])
+        return setting + "; other work on this machine disturbed them" * self.disturbed

@@ -1,0 +1,44 @@
+"""Plain text for reports."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Sequence
+
+
+def plain(text: object) -> str:
+    """The text with control characters spelled out, so that no name from a model can steer the terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(text))
+
+
+def table(rows: Sequence[Sequence[object]], right: Container[int] = ()) -> str:
+    """Aligned columns that are never wrapped or cut, so that a name can be copied or searched for."""
+    cells = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(
+            (cell.rjust if n in right else cell.ljust)(widths[n]) for n, cell in enumerate(row)
+        ).rstrip()
+        for row in cells
+    )
+
+
+def first_few(names: Sequence[str], most: int = 3) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def describe_seconds(seconds: float) -> str:
+    for scale, unit in ((1, "s"), (1e-3, "ms")):
+        if seconds >= scale:
+            return f"{seconds / scale:.2f} {unit}"
+    return f"{seconds / 1e-6:.2f} us"
+
+
+def json_number(number: float) -> float | None:
+    """JSON has no infinity and no NaN."""
+    return number if math.isfinite(number) else None
