@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from planish.runtime.memory import out_of_memory, require_room
 
 _USUAL_SIZE = 32
 _LARGEST_TRIED = 512
+# For a batch, and for other sizes: below one vector, and just past one and several vectors and tiles.
+_AWKWARD = ((3, 7), (2, 17), (1, 67))
 
 
 def sample_inputs(
@@ -36,10 +39,33 @@ def sample_inputs(
     return inputs
 
 
-def sample_sizes(interface: Interface, fixed: Mapping[str, int]) -> dict[str, int]:
-    """Modest values that meet the ranges and assumptions: if allowed, 1 for a batch and 32 for others."""
+def varied_sizes(interface: Interface) -> list[dict[str, int]]:
+    """Values for the symbols: the usual ones, the least, awkward ones, and the most if it is modest."""
+    symbols = interface.symbols
+    batches = {symbol.name for symbol in symbols if _is_batch(interface, symbol)}
+    others = [symbol.name for symbol in symbols if symbol.name not in batches]
+    wishes = [{symbol.name: 1 for symbol in symbols}]
+    # Unequal, so that code which takes one symbol for another shows.
+    wishes += [
+        dict.fromkeys(batches, batch) | {name: length + 2 * n for n, name in enumerate(others)}
+        for batch, length in _AWKWARD
+    ]
+    wishes += [{s.name: int(s.interval[1])} for s in symbols if s.interval[1] <= _LARGEST_TRIED]
+    empties = [{symbol.name: 0} for symbol in symbols if symbol.low == 0]
+    found = [sample_sizes(interface, {})]
+    for fixed, wish in [*(({}, wish) for wish in wishes), *((empty, {}) for empty in empties)]:
+        with suppress(PlanishError):
+            if (sizes := sample_sizes(interface, fixed, wish)) not in found:
+                found.append(sizes)
+    return found
+
+
+def sample_sizes(
+    interface: Interface, fixed: Mapping[str, int], wishes: Mapping[str, int] | None = None
+) -> dict[str, int]:
+    """Values that meet the ranges and assumptions: near `wishes`, or else 1 for a batch and 32 for others."""
     free = [symbol for symbol in interface.symbols if symbol.name not in fixed]
-    start = {symbol.name: _preferred(interface, symbol) for symbol in free}
+    start = {symbol.name: _preferred(interface, symbol, wishes or {}) for symbol in free}
     sizes = {**start, **fixed}
     # Change one symbol at a time, by as little as mends the most.
     faults = _faults(interface, sizes)
@@ -62,9 +88,13 @@ def sample_sizes(interface: Interface, fixed: Mapping[str, int]) -> dict[str, in
     return sizes
 
 
-def _preferred(interface: Interface, symbol: Symbol) -> int:
-    is_batch = any(value.rank > 1 and value.shape[0] == symbol for value in interface.inputs)
-    return int(min(max(1 if is_batch else _USUAL_SIZE, symbol.low), symbol.interval[1]))
+def _is_batch(interface: Interface, symbol: Symbol) -> bool:
+    return any(value.rank > 1 and value.shape[0] == symbol for value in interface.inputs)
+
+
+def _preferred(interface: Interface, symbol: Symbol, wishes: Mapping[str, int]) -> int:
+    wish = wishes.get(symbol.name, 1 if _is_batch(interface, symbol) else _USUAL_SIZE)
+    return int(min(max(wish, symbol.low), symbol.interval[1]))
 
 
 def _faults(interface: Interface, sizes: Mapping[str, int]) -> tuple[int, int]:

@@ -10,14 +10,22 @@ from typing import Annotated
 import typer
 
 import planish
-from planish.cli import bench, compile, inspect, run, targets
+from planish.cli import bench, check, compile, inspect, profile, run, targets
 from planish.cli.terminal import EXIT_BAD_CALL, show_error
 from planish.errors import PlanishError
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for _command in (run.run, compile.compile, bench.bench, inspect.inspect, targets.targets):
+for _command in (
+    run.run,
+    compile.compile,
+    check.check,
+    bench.bench,
+    profile.profile,
+    inspect.inspect,
+    targets.targets,
+):
     app.command()(_command)
 
 

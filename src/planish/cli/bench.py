@@ -17,6 +17,7 @@ from planish.options import thread_count
 from planish.racing import Result, race, relative_error, require_installed
 from planish.runtime.binding import shape_text
 from planish.runtime.saved import save_image
+from planish.text import describe_seconds, json_number, plain
 
 _TOLERANCE = 1e-3
 _HALF_TOLERANCE = 3e-2
@@ -95,7 +96,7 @@ def bench(
         )
     else:
         setting = [f"{name} {shape_text(array.shape)}" for name, array in fed.items()]
-        print(terminal.plain(", ".join([*setting, f"{count} thread{'' if count == 1 else 's'}"])))
+        print(plain(", ".join([*setting, f"{count} thread{'' if count == 1 else 's'}"])))
         _show(results, errors)
     if differing:
         terminal.show_error(
@@ -111,7 +112,7 @@ def _as_json(results: Mapping[str, Result], name: str, error: float) -> dict[str
         "seconds": result.seconds,
         "rounds": result.rounds,
         "speedup": result.seconds / results["planish"].seconds,
-        "difference": terminal.json_number(error),
+        "difference": json_number(error),
     }
 
 
@@ -120,9 +121,7 @@ def _show(results: Mapping[str, Result], errors: Mapping[str, float]) -> None:
         ["engine", "median", "range of rounds", *(["planish's speed", "difference"] if errors else ["", ""])]
     ]
     for name, result in results.items():
-        median, least, most = map(
-            terminal.describe_seconds, (result.seconds, min(result.rounds), max(result.rounds))
-        )
+        median, least, most = map(describe_seconds, (result.seconds, min(result.rounds), max(result.rounds)))
         speedup = result.seconds / results["planish"].seconds
         comparison = [f"{speedup:.2f}x", f"{errors[name]:.1e}"] if name in errors else ["", ""]
         rows.append([f"{name} {result.version}", median, f"{least} to {most}", *comparison])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from pathlib import Path
 from typing import Annotated
@@ -10,10 +9,11 @@ from typing import Annotated
 import typer
 
 from planish.cli import flags, terminal
-from planish.cli.models import SUFFIX, names_saved_module, open_image
+from planish.cli.models import SUFFIX, names_saved_module, open_image, refuse_overwriting
 from planish.errors import PlanishError
 from planish.runtime.memory import describe_bytes
 from planish.runtime.saved import save_image
+from planish.text import plain
 
 
 def compile(
@@ -36,8 +36,7 @@ def compile(
     if names_saved_module(model):
         raise PlanishError(f"{model!r} is already compiled", "give the original model")
     path = output or Path(Path(model).stem + SUFFIX)
-    if os.path.realpath(path) == os.path.realpath(model):
-        raise PlanishError(f"the saved module would overwrite the model {model!r}", "give -o another name")
+    refuse_overwriting(model, path)
 
     start = time.perf_counter()
     with terminal.progress() as step:
@@ -53,4 +52,4 @@ def compile(
         )
     else:
         contents = f"{describe_bytes(nbytes)}, {kernels} kernel{'' if kernels == 1 else 's'} for {name}"
-        print(f"Wrote {terminal.plain(path)} ({contents}) in {seconds:.1f} s")
+        print(f"Wrote {plain(path)} ({contents}) in {seconds:.1f} s")

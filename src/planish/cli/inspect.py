@@ -17,8 +17,7 @@ from planish.options import CompileOptions, thread_count
 from planish.runtime.binding import most_workspace, shape_text
 from planish.runtime.memory import describe_bytes
 from planish.runtime.saved import read_image
-
-_ORIGINS_SHOWN = 3
+from planish.text import first_few, plain
 
 
 def inspect(
@@ -29,6 +28,10 @@ def inspect(
             metavar="NAME", help="Print the model as this stage leaves it; `list` names the stages."
         ),
     ] = None,
+    why: Annotated[
+        tuple[str, str] | None,
+        typer.Option(metavar="NODE NODE", help="Say why two source nodes are not in one kernel."),
+    ] = None,
     threads: flags.Threads = None,
     target: flags.Target = "cpu",
     shapes: flags.Shapes = None,
@@ -37,9 +40,13 @@ def inspect(
     max_fused_ops: flags.MaxFusedOps = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Show a model's inputs, outputs, memory and kernels, or one stage of its compilation."""
+    """Show a model's tensors and kernels, one stage of its compilation, or why two nodes are not fused."""
     options = flags.options_from(target, shapes, dims, fast_algorithms, max_fused_ops)
-    if stage is None:
+    if why is not None and stage is not None:
+        raise PlanishError("--why and --stage ask for different reports", "give one of them")
+    if why is not None:
+        (terminal.show_json if as_json else _show_why)(_why(model, options, *why))
+    elif stage is None:
         report = _summary(model, options, thread_count(threads))
         (terminal.show_json if as_json else _show)(report)
     elif as_json:
@@ -48,9 +55,30 @@ def inspect(
         print(terminal.plain_lines(_stage_text(model, options, stage).rstrip("\n")))
 
 
-def _stage_text(model: str, options: CompileOptions, stage: str) -> str:
+def _require_model(model: str) -> None:
     if names_saved_module(model):
         raise PlanishError(f"{model!r} is a saved module, which keeps no stages", "give the original model")
+
+
+def _why(model: str, options: CompileOptions, first: str, second: str) -> dict[str, Any]:
+    _require_model(model)
+
+    from planish import compiling, pipeline
+    from planish.cli.unfused import explain
+
+    with terminal.progress() as step:
+        graph = compiling.read_graph(model, options, step)
+        return explain(pipeline.Compilation(graph, compiling.pipeline_options(options), step), first, second)
+
+
+def _show_why(report: dict[str, Any]) -> None:
+    print(plain(report["answer"]))
+    for item in report["between"]:
+        print(plain(f"  {item['tensor']!r}, from {first_few(item['origins'])}, is stored: {item['reason']}"))
+
+
+def _stage_text(model: str, options: CompileOptions, stage: str) -> str:
+    _require_model(model)
 
     from planish import compiling, pipeline
 
@@ -118,11 +146,6 @@ def _show(report: dict[str, Any]) -> None:
     if report["kernels"]:
         print()
         kernels = [
-            (n, k["name"], k["buffers"], _origins(k["origins"])) for n, k in enumerate(report["kernels"])
+            (n, k["name"], k["buffers"], first_few(k["origins"])) for n, k in enumerate(report["kernels"])
         ]
         terminal.show_table([("#", "kernel", "buffers", "source nodes"), *kernels])
-
-
-def _origins(names: tuple[str, ...]) -> str:
-    more = len(names) - _ORIGINS_SHOWN
-    return ", ".join(names[:_ORIGINS_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -28,6 +29,11 @@ def refuse_options(model: str, options: CompileOptions) -> None:
             f"{model!r} is already compiled, so the compiler's flags cannot apply to it",
             "leave them out, or give the original model",
         )
+
+
+def refuse_overwriting(model: str, path: Path) -> None:
+    if os.path.realpath(path) == os.path.realpath(model):
+        raise PlanishError(f"writing {str(path)!r} would overwrite the model", "give the file another name")
 
 
 def open_image(model: str, options: CompileOptions, step: Callable[[str], None]) -> Image:

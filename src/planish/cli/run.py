@@ -15,6 +15,7 @@ from planish.ir.dtype import Array
 from planish.module import Module
 from planish.options import thread_count
 from planish.tensor_files import write_npz
+from planish.text import json_number, plain
 
 
 def run(
@@ -60,7 +61,7 @@ def run(
     terminal.show_table(rows)
     if fed and not inputs:
         print(f"The inputs were made up, with seed {seed}; pass your own with --input.")
-    print(f"Wrote {terminal.plain(output)}" if output else "To keep the outputs, add -o FILE.npz.")
+    print(f"Wrote {plain(output)}" if output else "To keep the outputs, add -o FILE.npz.")
 
 
 def _summary(name: str, array: Array) -> dict[str, Any]:
@@ -68,7 +69,7 @@ def _summary(name: str, array: Array) -> dict[str, Any]:
     with np.errstate(all="ignore"):
         finite = array[np.isfinite(array)].astype(np.float64)
         figures = {
-            label: terminal.json_number(float(figure(finite))) if finite.size else None
+            label: json_number(float(figure(finite))) if finite.size else None
             for label, figure in (("min", np.min), ("mean", np.mean), ("max", np.max))
         }
     facts = {"name": name, "dtype": array.dtype.name, "shape": array.shape}

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import json
-import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from planish.text import plain, table
+
 EXIT_CHECK_FAILED = 1
 EXIT_BAD_CALL = 2
-
-
-def plain(text: object) -> str:
-    """The text with control characters spelled out, so that no name from a model can steer the terminal."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(text))
 
 
 def plain_lines(text: str) -> str:
@@ -26,27 +22,11 @@ def show_error(message: str) -> None:
 
 
 def show_table(rows: Sequence[Sequence[object]]) -> None:
-    """Aligned columns that are never wrapped or cut, so that a name can be copied or searched for."""
-    cells = [[plain(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print(table(rows))
 
 
 def show_json(report: object) -> None:
     print(json.dumps(report, indent=2, allow_nan=False))
-
-
-def json_number(number: float) -> float | None:
-    """JSON has no infinity and no NaN."""
-    return number if math.isfinite(number) else None
-
-
-def describe_seconds(seconds: float) -> str:
-    for scale, unit in ((1, "s"), (1e-3, "ms")):
-        if seconds >= scale:
-            return f"{seconds / scale:.2f} {unit}"
-    return f"{seconds / 1e-6:.2f} us"
 
 
 @contextmanager

@@ -1,0 +1,154 @@
+"""Finds the first wrong kernel, by judging each result on the inputs that its kernel really got."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+
+from planish.checking.comparison import Comparison, compare
+from planish.checking.meaning import Meaning
+from planish.checking.report import Cause, Fault
+from planish.checking.stepping import PoisonedRun, is_poison, poison
+from planish.checking.subject import Subject
+from planish.ir.dtype import Array
+from planish.ir.plan import Buffer, Dispatch, Storage
+from planish.ir.size import evaluate
+from planish.ir.tensor import Value
+from planish.ops import Concat
+from planish.text import counted
+
+
+class KernelJudge:
+    """Watches one run. Afterwards `fault` is the first found, and `known` holds what was right until then."""
+
+    def __init__(self, subject: Subject, inputs: Mapping[str, Array]) -> None:
+        graph = subject.forms.optimised
+        self.run = PoisonedRun(subject.executable, inputs)
+        self.fault: Fault | None = None
+        self.known = {value: inputs[value.name] for value in graph.inputs}
+        self.made_by: dict[Value, int] = {}
+        self._meaning = Meaning(graph, self.run.sizes)
+        self._steps = subject.forms.plan.dispatches
+        self._writers: defaultdict[Buffer, list[int]] = defaultdict(list)
+        self._last_use: dict[Buffer, int] = {}
+        for number, step in enumerate(self._steps):
+            self._last_use.update(dict.fromkeys(_operands(step), number))
+            for buffer in step.results:
+                self._writers[buffer].append(number)
+        # The bytes, as last seen, of all that a later kernel or the caller is still to read.
+        self._held = {b: self.run.block(b).copy() for b in self._last_use if b.storage is Storage.INPUT}
+        self._authors: dict[Buffer, Array] = {}  # For a tensor written in pieces, each element's writer.
+        self._helpers: dict[Buffer, tuple[int, Array]] = {}  # Copies that are no value of the graph.
+        self._next = 0
+        self.run.watch(self._watch)
+        self._catch_up(len(self._steps))
+
+    def _watch(self, number: int, finished: bool) -> None:
+        self._catch_up(number)
+        if self.fault is None:
+            (self._after if finished else self._before)(number)
+
+    def _catch_up(self, number: int) -> None:
+        """Every dispatch before this one should have been seen."""
+        if self.fault is None and self._next < number:
+            self._blame(self._next, "was never run", None)
+
+    def _before(self, number: int) -> None:
+        step = self._steps[number]
+        for buffer in step.results:
+            block = self.run.block(buffer)
+            in_place = any(np.may_share_memory(block, self.run.block(other)) for other in _operands(step))
+            if self._writers[buffer][0] == number and not in_place:
+                poison(block)
+                self._held[buffer] = block.copy()
+
+    def _after(self, number: int) -> None:
+        step, self._next = self._steps[number], number + 1
+        finished: dict[Value, Array] = {}
+        for buffer in step.results:
+            block = self.run.block(buffer)
+            got, writers = self.run.unpack(buffer, block), self._writers[buffer]
+            if len(writers) > 1:
+                self._authors.setdefault(buffer, np.full(got.shape, -1))
+                self._authors[buffer][_changed(self.run.unpack(buffer, self._held[buffer]), got)] = number
+            self._held[buffer] = block.copy()
+            if (value := self._value_in(buffer)) is None:
+                self._helpers[buffer] = number, got
+            elif writers[-1] == number and self.fault is None:
+                self._judge(number, buffer, value, got)
+                finished[value] = got
+        for buffer, held in list(self._held.items()):
+            unfinished = buffer in self._writers and self._writers[buffer][-1] > number
+            if buffer.storage is Storage.ARENA and self._last_use.get(buffer, 0) <= number and not unfinished:
+                del self._held[buffer]
+            elif self.fault is None and not np.array_equal(held, self.run.block(buffer)):
+                self._blame_overwriting(number, buffer, held)
+        if self.fault is None:
+            self.known.update(finished)
+            self.made_by.update(dict.fromkeys(finished, number))
+
+    def _value_in(self, buffer: Buffer) -> Value | None:
+        if buffer.storage is Storage.OUTPUT:
+            return self._meaning.graph.outputs[evaluate(buffer.place, {})][1]
+        return buffer.value if self._meaning.producer(buffer.value) else None
+
+    def _judge(self, number: int, buffer: Buffer, value: Value, got: Array) -> None:
+        comparison = self._meaning.judge(value, got, self.known)
+        if comparison.worst is None:
+            return
+        index = comparison.worst.index
+        if buffer in self._authors:
+            number = self._author(buffer, value, index)
+        if is_poison(got)[index]:
+            self._blame(number, f"leaves {_unwritten(got)} of {value.name!r} unwritten", comparison)
+            return
+        helpers = [self._helpers[b] for b in _operands(self._steps[number]) if b in self._helpers]
+        for helper, copy in helpers:
+            if np.isnan(comparison.worst.got) and is_poison(copy).any():
+                self._blame(
+                    helper,
+                    f"leaves {_unwritten(copy)} of its copy unwritten, which spoils {value.name!r}",
+                    comparison,
+                )
+                return
+        copied = "".join(f", or kernel {helper} copies its operand wrongly" for helper, _ in helpers)
+        self._blame(number, f"computes {value.name!r} wrongly from right inputs{copied}", comparison)
+
+    def _author(self, buffer: Buffer, value: Value, index: tuple[int, ...]) -> int:
+        """Which of several writers stored an element, or should have."""
+        authors, writers = self._authors[buffer], self._writers[buffer]
+        if authors[index] >= 0:
+            return int(authors[index])
+        node = self._meaning.producer(value)
+        if node is not None and isinstance(node.op, Concat):
+            axis = node.op.axis
+            ends = np.cumsum([evaluate(piece.shape[axis], self.run.sizes) for piece in node.inputs])
+            piece = np.split(authors, ends[:-1], axis)[int(np.searchsorted(ends, index[axis], "right"))]
+            if piece.max() >= 0:
+                return int(piece.max())
+        return next((writer for writer in writers if writer not in authors), writers[-1])
+
+    def _blame_overwriting(self, number: int, buffer: Buffer, held: Array) -> None:
+        before, after = self.run.unpack(buffer, held), self.run.unpack(buffer, self.run.block(buffer))
+        comparison = compare(buffer.value.name, after, before, np.zeros(before.shape))
+        if not comparison.ok:  # Else only padding changed.
+            self._blame(number, f"overwrites {buffer.value.name!r}, which is still in use", comparison)
+
+    def _blame(self, number: int, what: str, comparison: Comparison | None) -> None:
+        self.fault = Fault.in_kernel(Cause.KERNEL, number, self._steps[number], what, comparison)
+
+
+def _operands(step: Dispatch) -> list[Buffer]:
+    buffers = (binding.buffer for binding in step.bindings)
+    return [b for b in buffers if b.storage is not Storage.WEIGHTS and b not in step.results]
+
+
+def _changed(before: Array, after: Array) -> Array:
+    bits = f"u{before.dtype.itemsize}"
+    return np.asarray(before.view(bits) != after.view(bits))
+
+
+def _unwritten(array: Array) -> str:
+    return counted(int(is_poison(array).sum()), "element")

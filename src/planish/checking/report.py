@@ -1,0 +1,157 @@
+"""What a check found."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from planish.checking.comparison import Comparison
+from planish.ir.plan import Dispatch
+from planish.runtime.binding import shape_text
+from planish.text import counted, plain, table
+
+
+class Cause(enum.StrEnum):
+    KERNEL = enum.auto()
+    SANITIZER = enum.auto()
+    PASS = enum.auto()
+    UNSTABLE = enum.auto()
+    GOLDEN = enum.auto()
+    ROUNDING = enum.auto()
+
+
+_HINTS = {
+    Cause.UNSTABLE: "if --threads 1 passes, it is a race; --sanitize finds reads outside a buffer",
+    Cause.GOLDEN: "a second source, such as --golden onnxruntime, tells which",
+    Cause.ROUNDING: "allow for it with --tolerance or --atol; --no-fast-algorithms may round less",
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    cause: Cause
+    summary: str
+    kernel: int | None = None  # Its place in `Module.kernels`.
+    kernel_name: str | None = None
+    origins: tuple[str, ...] = ()
+    comparison: Comparison | None = None  # Of the first tensor that is wrong.
+    log: str = ""  # The sanitizer's.
+
+    @staticmethod
+    def in_kernel(
+        cause: Cause,
+        number: int,
+        step: Dispatch,
+        what: str,
+        comparison: Comparison | None = None,
+        log: str = "",
+    ) -> Fault:
+        name = step.function.name
+        return Fault(cause, f"kernel {number} ({name}) {what}", number, name, step.origins, comparison, log)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One set of inputs."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    outputs: tuple[Comparison, ...]  # Empty if the run did not finish.
+    ok: bool
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `planish.check` returns. Printing it explains the result."""
+
+    golden: str
+    kernels: int
+    sanitized: bool
+    trials: tuple[Trial, ...]
+    fault: Fault | None  # Of the first trial that failed.
+    reproducer: Path | None
+
+    @property
+    def ok(self) -> bool:
+        return self.fault is None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def as_dict(self) -> dict[str, Any]:
+        """As `--json` prints it."""
+        return {"ok": self.ok, **_for_json(asdict(self))}
+
+    def __repr__(self) -> str:
+        return f"<planish check: {plain(self.fault.summary) if self.fault else 'ok'}>"
+
+    def __str__(self) -> str:
+        rows = [("inputs", "output", "difference", "")]
+        for trial in self.trials:
+            inputs = (
+                ", ".join(f"{name} {shape_text(shape)}" for name, shape in trial.shapes.items()) or "none"
+            )
+            cells = [(item.name, f"{item.error:.1e}", _verdict(item)) for item in trial.outputs]
+            for row in cells or [("", "", "did not finish")]:
+                rows.append((inputs, *row))
+                inputs = ""
+        return "\n".join([table(rows), "", *map(plain, self._conclusion())])
+
+    def _conclusion(self) -> list[str]:
+        fault = self.fault
+        if fault is None:
+            clean = ", and the sanitizers found nothing" * self.sanitized
+            runs = f"{counted(len(self.trials), 'run')} of {counted(self.kernels, 'kernel')}"
+            return [f"ok: the outputs agree with {self.golden} in {runs}{clean}"]
+        lines = [f"FAILED against {self.golden}: {fault.summary}"]
+        if fault.origins:
+            lines.append(f"  source nodes: {', '.join(map(repr, fault.origins))}")
+        outputs = (item for trial in self.trials for item in trial.outputs if not item.ok)
+        comparison = fault.comparison or next(outputs, None)
+        if comparison is not None:
+            lines.append(
+                f"  tensor: {comparison.name!r} {shape_text(comparison.shape)}, {_verdict(comparison)}"
+            )
+        if comparison is not None and (worst := comparison.worst):
+            lines.append(
+                f"  worst element: {list(worst.index)} is {_number(worst.got)}, "
+                f"and should be {_number(worst.expected)} to within {worst.allowed:.2g}"
+            )
+        lines += [f"  | {line}" for line in fault.log.splitlines()]
+        if self.reproducer is not None:
+            lines.append(f"  reproducer: {self.reproducer}")
+        elif fault.cause not in _HINTS:
+            lines.append(
+                "  hint: this is a fault of planish; --reproducer FOLDER writes a small model to report"
+            )
+        return [*lines, f"  hint: {_HINTS[fault.cause]}"] if fault.cause in _HINTS else lines
+
+
+def _number(number: float) -> str:
+    return f"{number:.8g}" if isinstance(number, float) else str(number)
+
+
+def _verdict(comparison: Comparison) -> str:
+    if comparison.shape != comparison.expected_shape:
+        return f"has shape {comparison.shape}, not {comparison.expected_shape}"
+    return (
+        "ok"
+        if comparison.ok
+        else f"{comparison.wrong:,} of {counted(math.prod(comparison.shape), 'element')} wrong"
+    )
+
+
+def _for_json(item: Any) -> Any:
+    """JSON has no infinity and no NaN, so those become text."""
+    if isinstance(item, dict):
+        return {key: _for_json(value) for key, value in item.items()}
+    if isinstance(item, tuple | list):
+        return [*map(_for_json, item)]
+    return (
+        str(item)
+        if isinstance(item, Path | Cause) or (isinstance(item, float) and not math.isfinite(item))
+        else item
+    )

@@ -1,0 +1,171 @@
+"""Runs the generated kernels under AddressSanitizer and UBSan, in a process of their own."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from array import array
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from planish.checking.report import Cause, Fault
+from planish.checking.subject import Subject
+from planish.codegen import print_sources
+from planish.errors import PlanishError
+from planish.ir.dtype import Array
+from planish.ir.plan import Buffer, Dispatch, Plan, Storage
+from planish.ir.size import evaluate
+from planish.runtime import toolchain
+from planish.runtime.binding import bind_sizes
+from planish.text import counted
+
+_SANITIZE = "-fsanitize=address,undefined,float-cast-overflow"
+_C_FLAGS = (
+    _SANITIZE,
+    "-fno-sanitize-recover=all",
+    "-O1",
+    "-g1",
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+    "--param=asan-instrumentation-with-call-threshold=0",  # Calls compile much faster than inline checks.
+    "-w",
+)
+# Older sanitizers clash with a position-independent program where Linux randomises many bits of its address.
+_LINK_FLAGS = (_SANITIZE, *["-no-pie"] * (sys.platform == "linux"), "-lm")
+_ENVIRONMENT = {"ASAN_OPTIONS": "detect_leaks=0:redzone=2048:color=never", "UBSAN_OPTIONS": "color=never"}
+_LOG_LINES = 8
+_HINT = "sanitizing needs GCC with libasan and libubsan, or Clang with compiler-rt; CC chooses the compiler"
+
+
+class Sanitizer:
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self._plan = subject, subject.forms.plan
+        self._weights = subject.image.weights
+        target = subject.forms.options.target
+        subject.forms.step("compiling the C code with sanitizers")
+        driver = "sanitizer.c", Path(__file__).with_name("sanitizer.c").read_text(encoding="utf-8")
+        sources = (*print_sources(self._plan, target, checked=True), driver)
+        try:
+            self._program = toolchain.build(sources, target, _C_FLAGS, _LINK_FLAGS)
+        except PlanishError as error:
+            raise PlanishError(error.message, _HINT) from None
+
+    def run(self, inputs: Mapping[str, Array]) -> Fault | None:
+        self._subject.forms.step("running with sanitizers")
+        arrays = [inputs[value.name] for value in self._plan.inputs]
+        sizes = bind_sizes(self._subject.interface, [item.shape for item in arrays])
+        try:
+            with (
+                tempfile.TemporaryDirectory(prefix="planish-") as folder,
+                Path(folder, "job").open("w+b") as job,
+            ):
+                program = Path(folder, "sanitized")
+                program.write_bytes(self._program)
+                program.chmod(0o700)
+                self._write_job(job, arrays, sizes)
+                job.seek(0)
+                done = subprocess.run(
+                    [program], stdin=job, capture_output=True, env=os.environ | _ENVIRONMENT
+                )
+        except OSError as error:
+            raise PlanishError(
+                f"cannot run the sanitized code: {error}",
+                "point TMPDIR at a folder with room, from which programs may run",
+            ) from None
+        if done.returncode == 0:
+            return None
+        return self._explain(done.stdout.decode(), done.stderr.decode(errors="replace"), done.returncode)
+
+    def _write_job(self, job: BinaryIO, inputs: Sequence[Array], sizes: Mapping[str, int]) -> None:
+        """sanitizer.c describes the format."""
+        plan, numbers = self._plan, _allocations(self._plan)
+        owners = _owners(numbers)
+        job.write(array("q", [len(owners)]))
+        for buffer in owners:
+            nbytes, place, content = evaluate(buffer.bytes, sizes), evaluate(buffer.place, sizes), b""
+            if buffer.storage is Storage.WEIGHTS:
+                content = self._weights[place : place + nbytes].tobytes()
+            elif buffer.storage is Storage.INPUT:
+                content = inputs[place].tobytes()
+            job.writelines((array("q", [nbytes, len(content)]), content))
+        functions = {function: number for number, function in enumerate(plan.functions)}
+        words = [len(plan.dispatches)]
+        for step in plan.dispatches:
+            words += [functions[step.function], evaluate(step.resolved(step.function.task.extent), sizes)]
+            words.append(len(step.bindings))
+            for binding in step.bindings:
+                words += [numbers[binding.buffer], binding.offset * binding.buffer.value.dtype.bytes]
+            for items in ([evaluate(scalar, sizes) for scalar in step.scalars], _scratch_bytes(step, sizes)):
+                words += [len(items), *items]
+        job.write(array("q", words))
+
+    def _explain(self, progress: str, log: str, status: int) -> Fault:
+        lines = [line.strip() for line in log.splitlines() if line.strip("= ")]
+        _, started, latest = progress.rpartition("dispatch ")
+        found = re.search(r"runtime error: (.*)|ERROR: AddressSanitizer: ([\w-]+)", log)
+        if not started or not found:
+            cause = "\n".join([f"the sanitized code stopped with status {status}", *lines[:_LOG_LINES]])
+            raise PlanishError(cause, _HINT)
+        number = int(latest.split()[0])
+        step = self._plan.dispatches[number]
+        what = f"has undefined behaviour: {found[1]}" if found[1] else f"makes a bad access ({found[2]})"
+        if access := re.search(r"(READ|WRITE) of size (\d+) at (0x\w+)", log):
+            numbers = _allocations(self._plan)
+            names = {f"buffer {numbers[b.buffer]}": repr(b.buffer.value.name) for b in step.bindings}
+            names |= {
+                f"scratch {n}": f"its scratch array {m.name}"
+                for n, (m, _) in enumerate(step.function.scratch)
+            }
+            # A later line replaces an earlier one, which leaves this dispatch's scratch.
+            blocks = {
+                names[key]: (int(start), int(length))
+                for key, start, length in re.findall(r"(\w+ \d+) (\d+) (\d+)", progress)
+                if key in names
+            }
+            at = int(access[3], 16)
+            name = min(blocks, key=lambda name: max(blocks[name][0] - at, at - sum(blocks[name])))
+            start, length = blocks[name]
+            what = (
+                f"{access[1].lower()}s outside {name}: {counted(int(access[2]), 'byte')} "
+                f"at offset {at - start:,} of {length:,}"
+            )
+        relevant = [
+            line for line in lines[:_LOG_LINES] if not re.search(r" in (main|_start|__libc\w+) ", line)
+        ]
+        return Fault.in_kernel(Cause.SANITIZER, number, step, what, log="\n".join(relevant))
+
+
+def _allocations(plan: Plan) -> dict[Buffer, int]:
+    """Each buffer's own, except that a result written in an operand's place shares that operand's."""
+    numbers: dict[Buffer, int] = {}
+    fresh = itertools.count()
+    for step in plan.dispatches:
+        for binding in step.bindings:
+            if binding.buffer not in numbers:
+                numbers[binding.buffer] = next(fresh)
+        places = {(binding.buffer.storage, binding.buffer.place): binding.buffer for binding in step.bindings}
+        for result in step.results:
+            if result not in numbers and (replaced := places.get((result.storage, result.place))):
+                numbers[result] = numbers[replaced]
+    return numbers
+
+
+def _owners(numbers: Mapping[Buffer, int]) -> list[Buffer]:
+    """The first buffer in each allocation."""
+    owners: dict[int, Buffer] = {}
+    for buffer, number in numbers.items():
+        owners.setdefault(number, buffer)
+    return list(owners.values())
+
+
+def _scratch_bytes(step: Dispatch, sizes: Mapping[str, int]) -> list[int]:
+    """Each array reaches to where the next one would start."""
+    function = step.function
+    starts = [evaluate(step.resolved(offset), sizes) for _, offset in function.scratch]
+    ends = [*starts, evaluate(step.resolved(function.scratch_bytes), sizes)]
+    return [min((end for end in ends if end > start), default=start) - start for start in starts]

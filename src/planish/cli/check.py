@@ -1,0 +1,81 @@
+"""`planish check`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from planish.cli import flags, terminal
+from planish.cli.inputs import gather_inputs
+from planish.cli.models import names_saved_module
+from planish.errors import PlanishError
+from planish.options import thread_count
+
+
+def check(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model, or hf://owner/repo/file.")],
+    golden: Annotated[
+        str,
+        typer.Option(
+            metavar="SOURCE",
+            help="numpy, onnxruntime, file.py:function, a .pt2 or .npz file, or an ONNX test folder.",
+        ),
+    ] = "numpy",
+    inputs: flags.Inputs = None,
+    seed: flags.Seed = 0,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(
+            metavar="X", help="The difference allowed, over an output's largest value. [default: by type]"
+        ),
+    ] = None,
+    rtol: Annotated[
+        float | None, typer.Option(metavar="X", help="The difference allowed, over each element.")
+    ] = None,
+    atol: Annotated[float | None, typer.Option(metavar="X", help="The absolute difference allowed.")] = None,
+    every_kernel: Annotated[
+        bool, typer.Option("--every-kernel", help="Judge each kernel even when the outputs agree.")
+    ] = False,
+    sanitize: Annotated[
+        bool, typer.Option("--sanitize", help="Also run the kernels under AddressSanitizer and UBSan.")
+    ] = False,
+    reproducer: Annotated[
+        Path | None,
+        typer.Option(
+            "--reproducer", "-o", metavar="FOLDER", help="Write the part that goes wrong, with its inputs."
+        ),
+    ] = None,
+    threads: flags.Threads = None,
+    target: flags.Target = "cpu",
+    shapes: flags.Shapes = None,
+    dims: flags.Dims = None,
+    fast_algorithms: flags.FastAlgorithms = True,
+    max_fused_ops: flags.MaxFusedOps = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Compare a model's compiled outputs with golden values, and find the first wrong kernel."""
+    options = flags.options_from(target, shapes, dims, fast_algorithms, max_fused_ops)
+    if names_saved_module(model):
+        raise PlanishError(
+            f"{model!r} is a saved module, which keeps no graph to check", "give the original model"
+        )
+
+    from planish.checking.comparison import Tolerance
+    from planish.checking.golden import open_golden
+    from planish.checking.subject import open_subject
+    from planish.checking.trials import Settings, run_trials
+
+    settings = Settings(Tolerance(tolerance, rtol, atol), seed, every_kernel, sanitize, reproducer)
+    source = open_golden(golden)
+    with terminal.progress() as step:
+        subject = open_subject(model, options, thread_count(threads), step)
+        fed = gather_inputs(subject.interface, inputs, seed, None) if inputs else None
+        report = run_trials(subject, source, fed, settings)
+    if as_json:
+        terminal.show_json({"model": model, **report.as_dict()})
+    else:
+        print(report)
+    if not report.ok:
+        raise typer.Exit(terminal.EXIT_CHECK_FAILED)

@@ -1,0 +1,64 @@
+"""`planish profile`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from planish.cli import flags, terminal
+from planish.cli.inputs import gather_inputs
+from planish.cli.models import names_saved_module, open_image, refuse_overwriting
+from planish.module import Module
+from planish.options import thread_count
+from planish.text import plain
+
+
+def profile(
+    model: flags.Model,
+    inputs: flags.Inputs = None,
+    html: Annotated[
+        Path | None, typer.Option("--html", metavar="FILE", help="Write a report as one web page.")
+    ] = None,
+    trace: Annotated[
+        Path | None, typer.Option("--trace", metavar="FILE", help="Write a timeline for Perfetto or Tracy.")
+    ] = None,
+    runs: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Runs to time. [default: about a second's worth]")
+    ] = None,
+    top: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="List only the slowest kernels.")
+    ] = None,
+    seed: flags.Seed = 0,
+    threads: flags.Threads = None,
+    target: flags.Target = "cpu",
+    shapes: flags.Shapes = None,
+    dims: flags.Dims = None,
+    fast_algorithms: flags.FastAlgorithms = True,
+    max_fused_ops: flags.MaxFusedOps = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Time each kernel, and show how near it is to this machine's limits."""
+    options = flags.options_from(target, shapes, dims, fast_algorithms, max_fused_ops)
+    count, files = thread_count(threads), [path for path in (html, trace) if path]
+    for path in files:
+        refuse_overwriting(model, path)
+    with terminal.progress() as step:
+        image = open_image(model, options, step)
+        fed = gather_inputs(image.interface, inputs, seed, options if names_saved_module(model) else None)
+        step("timing the kernels")
+        with Module(image, count) as module:
+            result = module.profile(fed, runs=runs)
+    if html:
+        result.write_html(
+            html, title=model if model.startswith("hf://") else "/".join(Path(model).parts[-2:])
+        )
+    if trace:
+        result.write_trace(trace)
+    if as_json:
+        terminal.show_json({"model": model, **result.as_dict()})
+        return
+    print(result.as_text(top))
+    for path in files:
+        print(f"Wrote {plain(path)}")
