@@ -86,7 +86,10 @@ class Printer:
                 name, given, extent = each.symbol.name, self.term(each.position), self._factor(each.extent)
                 return [
                     f"const int64_t {name} = {given} < 0 ? {given} + (int64_t){extent} : {given};",
-                    f"if ({name} < 0 || {name} >= {extent}) {{ pl_bad_index(call, {given}, {extent}); return; }}",
+                    f"if ({name} < 0 || {name} >= {extent}) {{",
+                    f"    pl_bad_index(call, {given}, {extent});",
+                    "    return;",
+                    "}",
                 ]
             case loop.Write():
                 element, value = f"{each.memory.name}[{self.size(each.offset)}]", self.term(each.value)

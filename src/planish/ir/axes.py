@@ -33,7 +33,7 @@ class Nest:
         return {old: sizes.substitute(value, point) for old, value in self.values}
 
     def split(self) -> Nest:
-        """Where a size divides an axis evenly, as a reshape does, loop over the quotient and the remainder."""
+        """Where a size divides an axis evenly, as reshapes do, loop over the quotient and the remainder."""
         nest = self
         while found := next(filter(None, map(nest._even_division, _divisions(nest.uses))), None):
             axis, divisor = found
@@ -72,7 +72,8 @@ class Nest:
 
 
 def _divisions(uses: Iterable[Size]) -> list[Binary]:
-    found, stack = [], list(uses)
+    found: list[Binary] = []
+    stack = list(uses)
     while stack:
         size = stack.pop()
         if isinstance(size, Symbolic):

@@ -19,7 +19,8 @@ class Interning(type):
 
     def __call__(cls: type[T], *fields: Any) -> T:
         # Floats go by their text, since -0.0 equals 0.0 and NaN does not equal itself.
-        key = (cls, repr(fields[0]), *fields[1:]) if type(fields[0]) is float else (cls, *fields)
+        first = repr(fields[0]) if type(fields[0]) is float else fields[0]
+        key: tuple[Any, ...] = cls, first, *fields[1:]
         found = _instances.get(key)
         if found is None:
             created = type.__call__(cls, *fields)

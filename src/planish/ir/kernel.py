@@ -63,7 +63,7 @@ class Reduction:
 
 @dataclass(frozen=True)
 class Rows:
-    """Reductions over `inner`, one after another. The stage's axes include `inner` if it stores whole rows."""
+    """Reductions over `inner`, in turn. The stage's axes include `inner` if it stores whole rows."""
 
     inner: Axes
     element: Slot

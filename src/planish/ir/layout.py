@@ -19,8 +19,8 @@ T = TypeVar("T")
 class Layout:
     """The axes in `order`, outermost first.
 
-    If `width` is not 0, the axis `blocked` is cut into blocks of that many elements: the blocks take its place
-    in the order, and a block's elements come last of all. The last block is whole, so it may be read whole.
+    If `width` is not 0, the axis `blocked` is cut into blocks of that many elements: the blocks take its
+    place in the order, and a block's elements come last of all. The last block may be read whole.
     """
 
     order: tuple[int, ...]

@@ -1,17 +1,15 @@
 """The Loop form: one kernel as loops over explicit vectors and memory spaces.
 
-Indices stay in the size algebra. A vector of `BOOL` is a mask. Where a read or a write has a `count`, only that
-many leading lanes touch memory, and the others read as zero.
+Indices stay in the size algebra. A vector of `BOOL` is a mask. Where a read or a write has a `count`, only
+that many leading lanes touch memory, and the others read as zero.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from planish.ir import size as sizes
 from planish.ir.dtype import DType
 from planish.ir.expression import Fn
 from planish.ir.size import Size, Symbol
@@ -139,7 +137,7 @@ class Prefetch:
 
 @dataclass(frozen=True)
 class FreeRegisters:
-    """A hint that the loop to come needs every vector register, so nothing should be kept in one across it."""
+    """A hint that the loop to come needs every vector register, so none should hold a value across it."""
 
 
 @dataclass(frozen=True)
@@ -200,18 +198,3 @@ def statements(block: Block) -> list[Statement]:
 
 def written(function: Function) -> set[Memory]:
     return {statement.memory for statement in statements(function.body) if isinstance(statement, Write)}
-
-
-def symbols_in(block: Block) -> frozenset[Symbol]:
-    """Every symbol that the statements declare or use."""
-    found: set[Symbol] = set()
-    stack: list[object] = [block]
-    while stack:
-        item = stack.pop()
-        if isinstance(item, sizes.Symbolic):
-            found |= item.symbols
-        elif isinstance(item, tuple):
-            stack += item
-        elif dataclasses.is_dataclass(item) and not isinstance(item, Variable | Type | Memory):
-            stack += vars(item).values()
-    return frozenset(found)

@@ -68,13 +68,9 @@ def _lines(block: Block) -> list[str]:
 
 def verify_function(function: Function) -> None:
     """Check that everything is declared before it is used, and that types agree."""
-    outer = {
-        *function.bindings,
-        *(memory for memory, _ in function.scratch),
-        *function.scalars,
-        function.task,
-    }
-    _Verifier(function.name).block(function.body, dict.fromkeys(outer, False))
+    scope: _Scope = dict.fromkeys((*function.bindings, *(memory for memory, _ in function.scratch)), False)
+    scope.update(dict.fromkeys((*function.scalars, function.task), False))
+    _Verifier(function.name).block(function.body, scope)
 
 
 _Scope = dict[Memory | Symbol | Variable, bool]  # What is visible, and whether it may be assigned.

@@ -10,7 +10,7 @@ Division by a size that turns out to be zero gives zero, and the remainder is th
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TypeAlias
@@ -413,7 +413,12 @@ def _weight(size: Size) -> int:
     return size.weight if isinstance(size, Symbolic) else 0
 
 
-_BUILDERS = {Quotient: floor_divide, Remainder: modulo, Minimum: minimum, Maximum: maximum}
+_BUILDERS: dict[type, Callable[[Size, Size], Size]] = {
+    Quotient: floor_divide,
+    Remainder: modulo,
+    Minimum: minimum,
+    Maximum: maximum,
+}
 
 
 def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -66,7 +67,10 @@ class Attention(SingleOp):
         operands = [operand(x, trailing((*batch, *at), x.rank)) for x, at in zip(inputs, pairs, strict=True)]
         extras = tuple(Slot(f"mask{number}", mask.dtype) for number, mask in enumerate(inputs[3:]))
         product, result = Slot("product", dtype), result_slot(dtype)
-        score: Expr = product if self.scale == 1 else ex.apply(Fn.MUL, product, ex.literal(self.scale, dtype))
+        if self.scale != 1:
+            scaled = ex.apply(Fn.MUL, operands[0].value, ex.literal(self.scale, dtype))
+            operands[0] = dataclasses.replace(operands[0], value=scaled)
+        score: Expr = product
         for mask, filling in zip(extras, self.masks, strict=True):
             if filling is None:
                 score = ex.apply(Fn.ADD, score, mask)

@@ -27,7 +27,7 @@ def _erf(x: Array) -> Array:
 
 
 def _gelu(x: Array) -> Array:
-    return 0.5 * x * (1 + _erf(x.astype(np.float64) * math.sqrt(0.5)))
+    return np.asarray(0.5 * x * (1 + _erf(x.astype(np.float64) * math.sqrt(0.5))))
 
 
 def _gelu_tanh(x: Array) -> Array:

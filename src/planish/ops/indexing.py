@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -50,7 +51,8 @@ class Gather(MapOp):
 
     def compute(self, inputs: Sequence[Array], symbols: Mapping[str, int]) -> Array:
         table, positions = inputs
-        return table[(*[slice(None)] * self.axis, _checked(positions, table.shape[self.axis]), ...)]
+        index: tuple[Any, ...] = *[slice(None)] * self.axis, _checked(positions, table.shape[self.axis])
+        return np.asarray(table[index])
 
     def element(self, inputs: Sequence[Value], output: Value, index: Axes) -> Expr:
         table, positions = inputs
@@ -78,7 +80,7 @@ class GatherElements(MapOp):
 
     def compute(self, inputs: Sequence[Array], symbols: Mapping[str, int]) -> Array:
         table, positions = inputs
-        index = list(np.indices(positions.shape, sparse=True))
+        index: list[Array] = list(np.indices(positions.shape, sparse=True))
         index[self.axis] = _checked(positions, table.shape[self.axis])
         return np.asarray(table[tuple(index)])
 
@@ -107,7 +109,7 @@ class GatherND(MapOp):
 
     def compute(self, inputs: Sequence[Array], symbols: Mapping[str, int]) -> Array:
         table, positions = inputs
-        index = list(np.indices(positions.shape[:-1], sparse=True))[: self.batch_axes]
+        index: list[Array] = list(np.indices(positions.shape[:-1], sparse=True))[: self.batch_axes]
         for number in range(positions.shape[-1]):
             index.append(_checked(positions[..., number], table.shape[len(index)]))
         return np.asarray(table[tuple(index)])

@@ -68,7 +68,7 @@ class Conv(SingleOp):
         )
         require(
             fits,
-            f"weights of shape {weights.shape} in {self.groups} group(s) do not fit data of shape {source.shape}",
+            f"weights of shape {weights.shape} in {self.groups} group(s) do not fit data of {source.shape}",
         )
         return TensorType(
             accumulating_dtype(inputs), (source.shape[0], weights.shape[0], *self.window.outputs)
@@ -79,9 +79,10 @@ class Conv(SingleOp):
         batch, outputs = source.shape[0], concrete(self.window.outputs, symbols)
         each, depth, count = weights.shape[0] // self.groups, weights.shape[1], int(np.prod(outputs))
         total = np.zeros((batch, self.groups, each, count), source.dtype)
+        by_tap = np.moveaxis(weights, (0, 1), (-2, -1))
         with np.errstate(all="ignore"):
             for tap, view in self.window.views(source, 0, symbols):
-                matrix = np.ascontiguousarray(weights[(..., *tap)]).reshape(self.groups, each, depth)
+                matrix = np.ascontiguousarray(by_tap[tap]).reshape(self.groups, each, depth)
                 total += matrix @ np.ascontiguousarray(view).reshape(batch, self.groups, depth, count)
         return total.reshape(batch, weights.shape[0], *outputs)
 

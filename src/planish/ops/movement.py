@@ -109,10 +109,8 @@ class Slice(MapOp):
         starts, shape = concrete(self.starts, symbols), concrete(self.shape, symbols)
         if 0 in shape:
             return np.zeros(shape, inputs[0].dtype)
-        onward = inputs[0][
-            (*(slice(at, None, step) for at, step in zip(starts, self.steps, strict=True)), ...)
-        ]
-        return onward[(*map(slice, shape), ...)]
+        onward = tuple(slice(at, None, step) for at, step in zip(starts, self.steps, strict=True))
+        return np.asarray(inputs[0][onward][tuple(slice(count) for count in shape)])
 
     def element(self, inputs: Sequence[Value], output: Value, index: Axes) -> Expr:
         return ex.load(
@@ -140,7 +138,7 @@ class Broadcast(MapOp):
 class Pad(MapOp):
     """Adds elements at both ends of each axis; no amount is negative.
 
-    Mode "constant" takes the filling as a second, scalar input. The others need the padded axes not to be empty.
+    Mode "constant" takes the filling as a second, scalar input. The others need no padded axis to be empty.
     """
 
     before: Shape

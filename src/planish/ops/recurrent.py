@@ -22,8 +22,8 @@ class Lstm(Op):
     """The sequential part of an LSTM; projecting its input is an ordinary matrix product before it.
 
     The inputs are the projected input with its bias (time, batch, 4 * units), the recurrent weights
-    (units, 4 * units), and the first hidden and cell states (batch, units). The gates' order is input, output,
-    forget, cell. The results are the hidden and the cell state after each step, both (time, batch, units).
+    (units, 4 * units), and the first hidden and cell states (batch, units). The gates' order is input,
+    output, forget, cell. The results are each step's hidden and cell states, both (time, batch, units).
     """
 
     reverse: bool = False

@@ -66,4 +66,5 @@ class Sliding:
         whole = np.pad(source, amounts, constant_values=np.asarray(filling, source.dtype))
         for tap in itertools.product(*map(range, self.taps)):
             parts = zip(tap, self.dilations, self.strides, outputs, strict=True)
-            yield tap, whole[(..., *(slice(t * d, t * d + count * s, s) for t, d, s, count in parts))]
+            reached = [slice(t * d, t * d + count * s, s) for t, d, s, count in parts]
+            yield tap, whole[slice(None), slice(None), *reached]

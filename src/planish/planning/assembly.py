@@ -64,7 +64,7 @@ def _assumptions(graph: Graph) -> list[Assumption]:
 
 
 def _place_weights(laid: LaidOut, places: dict[str, tuple[Storage, Size]]) -> Weights:
-    """In order of first use, so that prefetching past the end of one kernel's weights brings in the next's."""
+    """In order of first use, so that prefetching past one kernel's weights brings in the next's."""
     pieces: list[tuple[int, Array]] = []
     end = 0
     for kernel, _ in laid.kernels:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
@@ -27,7 +26,9 @@ def without_repeats(array: Array) -> Array:
 def transformed(array: Array, matrices: Sequence[tuple[int, Sequence[Sequence[Fraction]]]]) -> Array:
     """The array with each of some axes multiplied by a matrix, rounded once."""
     axes = [axis for axis, _ in matrices]
-    joint = functools.reduce(np.kron, [np.array(matrix, np.float64) for _, matrix in matrices])
+    joint: Array = np.ones((1, 1))
+    for _, matrix in matrices:
+        joint = np.kron(joint, np.array(matrix, np.float64))
     leading = np.moveaxis(array, axes, range(len(axes)))
     result = (joint @ leading.astype(np.float64, order="C").reshape(joint.shape[1], -1)).astype(array.dtype)
     shape = (*(len(matrix) for _, matrix in matrices), *leading.shape[len(axes) :])

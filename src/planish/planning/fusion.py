@@ -100,7 +100,7 @@ def _lower(graph: Graph, constants: Mapping[Value, Array]) -> tuple[list[Kernel]
 def _fuse_loads(
     kernels: list[Kernel], limits: Limits, declined: dict[Value, str]
 ) -> list[tuple[Kernel, int]]:
-    """Go backwards, so that all of a tensor's readers are known when it is decided. Also counts kernels' ops."""
+    """Go backwards, so that a tensor's readers are known when it is decided. Also counts kernels' ops."""
     writers = Counter(tensor for kernel in kernels for tensor in kernel.stage.writes)
     after_anchor = _after_anchors(kernels)
     reads: defaultdict[Value, dict[_Read, None]] = defaultdict(dict)

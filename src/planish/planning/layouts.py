@@ -1,7 +1,7 @@
 """Give each tensor a layout, and each kernel a template.
 
-Afterwards every load and store is at one offset into a flat buffer. An operand that its template cannot read as
-it is gets staged: packed now if it is constant, else by a map just before.
+Afterwards every load and store is at one offset into a flat buffer. An operand that its template cannot
+read as it is gets staged: packed now if it is constant, else by a map just before.
 """
 
 from __future__ import annotations

@@ -13,6 +13,7 @@ from planish.schedules.attention import AttentionTemplate
 from planish.schedules.contraction import ContractionTemplate
 from planish.schedules.emitter import Emitter
 from planish.schedules.maps import MapTemplate
+from planish.schedules.pruning import without_unused
 from planish.schedules.recurrence import RecurrenceTemplate
 from planish.schedules.rows import RowsTemplate
 from planish.schedules.scan import ScanTemplate
@@ -75,10 +76,8 @@ def schedule(
     memories = {value: loop.Memory(value.name, value.dtype, loop.Space.BINDING) for value in parameters}
     b = Emitter(memories)
     operations = template.build(stage, b, machine)
-    used = loop.symbols_in(b.body if symbols else ()).union(
-        *map(sizes.symbols, (b.task.extent, b.scratch_bytes))
-    )
+    used: set[object] = {*sizes.symbols(b.task.extent), *sizes.symbols(b.scratch_bytes)}
+    body = without_unused(b.body, used)
     scalars = tuple(symbol for symbol in symbols if symbol in used)
-    return loop.Function(
-        name, tuple(memories.values()), scalars, b.task, tuple(b.scratch), b.scratch_bytes, b.body, operations
-    )
+    bindings, scratch = tuple(memories.values()), tuple(b.scratch)
+    return loop.Function(name, bindings, scalars, b.task, scratch, b.scratch_bytes, body, operations)

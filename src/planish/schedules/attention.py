@@ -1,7 +1,8 @@
 """Attention that never stores its matrix of scores.
 
-Vectors run across a block of queries, so the softmax's running maximum and sum are vectors too, and nothing is
-reduced across lanes. Keys are taken a block at a time; earlier blocks' results are rescaled when the maximum grows.
+Vectors run across a block of queries, so the softmax's running maximum and sum are vectors too, and nothing
+is reduced across lanes. Keys are taken a block at a time; earlier blocks' results are rescaled when the
+maximum grows.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import numpy as np
 from planish.ir import expression as ex
 from planish.ir import loop
 from planish.ir import size as sizes
+from planish.ir.dtype import DType
 from planish.ir.expression import Expr, Fn, Load
 from planish.ir.kernel import Attention, Stage, extents
 from planish.ir.loop import Intrinsic, Memory, Type, Variable
@@ -24,6 +26,8 @@ from planish.schedules.splitting import even_size, row_tiles
 from planish.schedules.template import Machine, Staging, Template, arithmetic, layout_for
 from planish.schedules.tiles import Stream, multiply, panel_stream, tallest_tile, zero_tile
 
+_MASKED = -1e30  # A mask that adds less than this leaves a key no weight at all.
+
 
 @dataclass(frozen=True)
 class AttentionTemplate(Template):
@@ -32,6 +36,7 @@ class AttentionTemplate(Template):
     lanes: int
     keys: int  # In a block; a multiple of `height`.
     blocks: int  # Of queries in a task.
+    skips: bool  # Whether to stop after the last key that the masks let a block of queries see.
 
     @staticmethod
     def default(stage: Stage, machine: Machine) -> AttentionTemplate:
@@ -43,7 +48,8 @@ class AttentionTemplate(Template):
             anchor.key.extent, machine.target.l1_bytes // (2 * width * anchor.result.dtype.bytes), height
         )
         blocks = even_size(sizes.ceil_divide(stage.axes[-2].extent, width), max(128 // width, 1))
-        return AttentionTemplate(height, vectors, lanes, keys, blocks)
+        skips = machine.fast_algorithms and bool(anchor.extras) and sizes.at_most(1, anchor.key.extent)
+        return AttentionTemplate(height, vectors, lanes, keys, blocks, skips)
 
     @property
     def width(self) -> int:
@@ -71,12 +77,11 @@ class _Attention:
         *self.batch, self.query, self.channel = stage.axes
         self.dtype, width = anchor.result.dtype, config.width
         self.whole = Lanes(config.lanes, config.lanes)
+        self.starts = range(0, width, config.lanes)  # Of the vectors in a row of a tile.
         self.length, self.depth = anchor.key.extent, anchor.depth.extent
         self.panels = sizes.ceil_divide(self.channel.extent, width)
         self.keys = b.allocate("keys", self.dtype, self.length * self.depth)  # By key, then depth.
-        self.values = b.allocate(
-            "values", self.dtype, self.panels * self.length * width
-        )  # By panel, then key.
+        self.values = b.allocate("values", self.dtype, self.panels * self.length * width)  # By panel, key.
         self.queries = b.allocate("queries", self.dtype, self.depth * width)  # By depth, then query.
         self.scores = b.allocate("scores", self.dtype, config.keys * width)  # By key, then query.
         self.sums = b.allocate("sums", self.dtype, width * self.panels * width)  # By query, then channel.
@@ -125,8 +130,9 @@ class _Attention:
         lowest = loop.Number(float(np.finfo(self.dtype.numpy).min), Type(self.dtype, config.lanes))
         peaks = [b.variable(lowest, "peak") for _ in range(config.vectors)]
         totals = [b.variable(zero(self.dtype, config.lanes), "total") for _ in peaks]
-        for block in b.loop("keys", sizes.ceil_divide(self.length, config.keys)):
-            start, keys = b.piece(block, config.keys, self.length, config.height)
+        length = self._visible_keys(first, count) if config.skips else self.length
+        for block in b.loop("keys", sizes.ceil_divide(length, config.keys)):
+            start, keys = b.piece(block, config.keys, length, config.height)
             before = [b.variable(peak, "before") for peak in peaks]
             self._score(first, start, keys, peaks)
             self._exponentiate(keys, before, peaks, totals)
@@ -137,22 +143,50 @@ class _Attention:
         for at, _ in self.b.vectors(count, self.config.lanes):
             self.b.write(memory, at, zero(self.dtype, self.config.lanes))
 
+    def _scored(self, product: Expr, query: Size, key: Size) -> Expr:
+        """The scores of a vector of queries, given their products with a key."""
+        point = {self.anchor.key: key, self.query: query + self.whole.symbol}
+        slots: dict[Expr, Expr] = {
+            slot: self._element(n, point) for n, slot in enumerate(self.anchor.extras, 3)
+        }
+        return ex.replace(self.anchor.score, slots | {self.anchor.product: product})
+
+    def _visible_keys(self, first: Size, count: Size) -> Size:
+        """How many keys it takes to reach the last that one of the queries sees; all, if one sees none.
+
+        A causal mask hides about half of them, and a padding mask the end of a short sequence.
+        """
+        b, lanes, kind = self.b, self.config.lanes, Type(self.dtype, self.config.lanes)
+        nothing, floor = ex.literal(0, self.dtype), ex.literal(_MASKED, self.dtype)
+        hidden = [b.variable(zero(self.dtype, lanes), "hidden") for _ in range(self.config.vectors)]
+        for key in b.loop("key", self.length):
+            for number, run in enumerate(hidden):
+                masked = ex.apply(Fn.LESS, self._scored(nothing, first + number * lanes, key), floor)
+                longer = call(Fn.ADD, run, loop.Number(1, kind))
+                b.assign(run, call(Fn.SELECT, b.value(masked, self.whole), longer, zero(self.dtype, lanes)))
+        for number, run in enumerate(hidden):
+            b.write(self.factors, number * lanes, run)
+        last = ex.number(self.length - 1, DType.I64)
+        fewest = b.variable(b.value(last), "fewest")
+        for query in b.loop("query", count):
+            run_length = ex.cast(b.slot(b.read(self.factors, query)), DType.I64)
+            spare = ex.apply(
+                Fn.SELECT, ex.apply(Fn.LESS, last, run_length), ex.literal(0, DType.I64), run_length
+            )
+            b.assign(fewest, call(Fn.MIN, fewest, b.value(spare)))
+        found = sizes.axis(b.name("last"), self.length)
+        b.emit(loop.CheckIndex(found, b.let(call(Fn.SUB, b.value(last), fewest)), self.length))
+        return found + 1
+
     def _score(self, first: Size, start: Size, keys: Size, peaks: list[Variable]) -> None:
-        b, config, anchor = self.b, self.config, self.anchor
+        b, config = self.b, self.config
         for _, row, height in row_tiles(b, keys, config.height, 0, sizes.ceil_divide(keys, config.height)):
             tile = zero_tile(b, self.dtype, config.lanes, height, config.vectors)
             rows = Stream(self.keys, [(start + row + line) * self.depth for line in range(height)], 1)
             multiply(b, tile, self.depth, rows, panel_stream(self.queries, 0, config.vectors, config.lanes))
             for key, line in enumerate(tile):
-                for number, (product, peak) in enumerate(zip(line, peaks, strict=True)):
-                    at = number * config.lanes
-                    point = {anchor.key: start + row + key, self.query: first + at + self.whole.symbol}
-                    slots: dict[Expr, Expr] = {
-                        slot: self._element(n, point) for n, slot in enumerate(anchor.extras, 3)
-                    }
-                    score = b.value(
-                        ex.replace(anchor.score, slots | {anchor.product: b.slot(product)}), self.whole
-                    )
+                for at, product, peak in zip(self.starts, line, peaks, strict=True):
+                    score = b.value(self._scored(b.slot(product), first + at, start + row + key), self.whole)
                     b.write(self.scores, (row + key) * config.width + at, score)
                     b.assign(peak, call(Intrinsic.LARGER, peak, score))
 
@@ -175,35 +209,26 @@ class _Attention:
 
     def _weigh_values(self, start: Size, keys: Size) -> None:
         b, config, width = self.b, self.config, self.config.width
+        tiles = sizes.ceil_divide(width, config.height)
         for panel in b.loop("panel", self.panels):
-            for _, row, height in row_tiles(
-                b, width, config.height, 0, sizes.ceil_divide(width, config.height)
-            ):
-                places = [
-                    [
-                        ((row + line) * self.panels + panel) * width + at
-                        for at in range(0, width, config.lanes)
-                    ]
-                    for line in range(height)
-                ]
+            values = panel_stream(
+                self.values, (panel * self.length + start) * width, config.vectors, config.lanes
+            )
+            for _, row, height in row_tiles(b, width, config.height, 0, tiles):
+                queries = [row + line for line in range(height)]
+                places = [(query * self.panels + panel) * width for query in queries]
                 b.emit(loop.FreeRegisters())
-                tile = []
-                for line, offsets in enumerate(places):
-                    factor = b.let(splat(b.read(self.factors, row + line), config.lanes))
-                    tile.append(
-                        [
-                            b.variable(call(Fn.MUL, b.read(self.sums, at, self.whole), factor), "sum")
-                            for at in offsets
-                        ]
-                    )
-                weights = Stream(self.scores, [row + line for line in range(height)], width)
-                first = (panel * self.length + start) * width
-                multiply(
-                    b, tile, keys, weights, panel_stream(self.values, first, config.vectors, config.lanes)
-                )
-                for sums, offsets in zip(tile, places, strict=True):
-                    for total, at in zip(sums, offsets, strict=True):
-                        b.write(self.sums, at, total)
+                tile = [self._rescaled(query, place) for query, place in zip(queries, places, strict=True)]
+                multiply(b, tile, keys, Stream(self.scores, queries, width), values)
+                for sums, place in zip(tile, places, strict=True):
+                    for total, at in zip(sums, self.starts, strict=True):
+                        b.write(self.sums, place + at, total)
+
+    def _rescaled(self, query: Size, place: Size) -> list[Variable]:
+        b = self.b
+        factor = b.let(splat(b.read(self.factors, query), self.config.lanes))
+        sums = (b.read(self.sums, place + at, self.whole) for at in self.starts)
+        return [b.variable(call(Fn.MUL, total, factor), "sum") for total in sums]
 
     def _store(self, first: Size, count: Size, totals: list[Variable]) -> None:
         b, config = self.b, self.config

@@ -15,8 +15,8 @@ from planish.schedules.builder import Builder, call
 
 Matrix = tuple[tuple[Fraction, ...], ...]
 
-# Where the polynomials are evaluated, besides at infinity. 5/8 and 3/2 are exact in binary, and round about four
-# times less than the textbook 1 and 2. More points than these would cost more accuracy than they save time.
+# Where the polynomials are evaluated, besides at infinity. 5/8 and 3/2 are exact in binary, and round less
+# than the textbook 1 and 2. More points than these would cost more accuracy than they save time.
 _NEAR, _FAR = Fraction(5, 8), Fraction(3, 2)
 _POINTS = ((), (0,), (1, -1), (0, 1, -1), (_NEAR, -_NEAR, _FAR, -_FAR), (0, _NEAR, -_NEAR, _FAR, -_FAR))
 MOST_PRODUCTS = len(_POINTS)
@@ -45,7 +45,7 @@ class Algorithm:
 
 @cache
 def algorithm(outputs: int, taps: int, stride: int) -> Algorithm:
-    """With a stride, every `stride`-th tap meets every `stride`-th input in a dense correlation of its own."""
+    """Every `stride`-th tap meets every `stride`-th input in a dense correlation of its own."""
     inputs = (outputs - 1) * stride + taps
     data: list[tuple[Fraction, ...]] = []
     filters: list[tuple[Fraction, ...]] = []

@@ -108,7 +108,7 @@ class Emitter(Builder):
     def _depends_on(self, node: Expr) -> frozenset[Symbol | Expr]:
         if node not in self._inputs:
             own = (symbol for size in ex.own_sizes(node) for symbol in sizes.symbols(size))
-            found = frozenset([node] if isinstance(node, Slot) else own)
+            found: frozenset[Symbol | Expr] = frozenset([node]) if isinstance(node, Slot) else frozenset(own)
             self._inputs[node] = found.union(*map(self._depends_on, node.children))
         return self._inputs[node]
 

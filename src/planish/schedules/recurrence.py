@@ -1,4 +1,4 @@
-"""Recurrent layers: a task carries a few rows of the batch through all of time, with their states in scratch."""
+"""Recurrent layers: a task carries a few rows of the batch through all of time, in scratch."""
 
 from __future__ import annotations
 

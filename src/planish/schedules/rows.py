@@ -177,7 +177,7 @@ class _Rows:
     def _elements(
         self, rows: list[_Row], chains: int, settle: Callable[[], None] | None = None
     ) -> Iterator[tuple[int, _Row, tuple[Size, ...], Lanes]]:
-        """Loop over the rows' elements, giving a chain's number, the row, and the first lane's index in it."""
+        """Loop over the rows' elements, giving a chain's number, the row, and the first lane's index."""
         b, width = self.b, self.width
         group = 1 if self.across else chains * width
         for outer in b.nest("j", self.shape[:-1]):
@@ -226,7 +226,7 @@ class _Rows:
         return slots
 
     def _hoist(self, rows: list[_Row], value: Expr) -> None:
-        changing = [
+        changing: list[Symbol | Expr] = [
             *self.anchor.inner,
             *(ex.Slot(memory.name, memory.dtype) for memory in self.kept.values()),
         ]

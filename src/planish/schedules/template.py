@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -55,11 +56,13 @@ class Template:
 
 
 def main_load(expressions: Iterable[Expr]) -> Load | None:
-    """The load that moves the most data, as far as its index tells."""
-    loads = ex.loads(*expressions)
-    return max(
-        loads, key=lambda x: (len(sizes.symbols(x.index[0])), sizes.typical(x.tensor.count)), default=None
-    )
+    """The load that reaches the most elements."""
+
+    def reach(load: Load) -> int:
+        axes = (symbol for symbol in sizes.symbols(load.index[0]) if isinstance(symbol, sizes.Axis))
+        return math.prod(sizes.typical(axis.extent) for axis in axes)
+
+    return max(ex.loads(*expressions), key=reach, default=None)
 
 
 def is_contiguous(offset: Size, axis: Symbol) -> bool:
@@ -100,6 +103,9 @@ def layout_for(
     depth = {own_axis(operand, axis): number for number, axis in enumerate(order)}
     axes = tuple(sorted(range(len(operand.axes)), key=lambda number: depth.get(number, -1)))
     number = None if blocked is None else own_axis(operand, blocked)
+    if number is None and blocked is not None and blocked.extent == 1:
+        # An index leaves out an axis of one element, but whole blocks are read all the same.
+        number = max(n for n, axis in enumerate(operand.axes) if axis.extent == 1)
     return Layout(axes) if number is None else Layout(axes, number, width)
 
 

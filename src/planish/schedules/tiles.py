@@ -29,6 +29,9 @@ class Stream:
     offsets: Sequence[Size]
     step: Size
 
+    def after(self, steps: Size) -> Stream:
+        return Stream(self.memory, [offset + steps * self.step for offset in self.offsets], self.step)
+
 
 def tallest_tile(target: Target, vectors: int) -> int:
     """The most rows whose sums fit in registers, beside one row of the right operand and one broadcast."""
@@ -36,7 +39,7 @@ def tallest_tile(target: Target, vectors: int) -> int:
 
 
 def tile_cycles(rows: int, columns: int, height: int, vectors: int, lanes: int) -> float:
-    """What one step of the depth takes for a whole product, on a core with two multipliers and two loaders."""
+    """What one step of a whole product takes, on a core with two multipliers and two loaders."""
     tiles, panels = -(-rows // height), -(-columns // (vectors * lanes))
     average = rows / tiles
     loads = average + 2 * vectors  # The right operand comes from further away.
@@ -49,7 +52,7 @@ def tile_shape(target: Target, lanes: int, rows: Size, columns: Size) -> tuple[i
     """The rows and vectors of the tile that takes the fewest cycles for a product of this size."""
     m, n = max(sizes.typical(rows), 1), max(sizes.typical(columns), 1)
     shapes = [(min(tallest_tile(target, vectors), m), vectors) for vectors in range(1, SUMS_IN_FLIGHT + 1)]
-    return min(shapes, key=lambda shape: tile_cycles(m, n, *shape, lanes))
+    return min(shapes, key=lambda shape: tile_cycles(m, n, shape[0], shape[1], lanes))
 
 
 def zero_tile(b: Builder, dtype: DType, lanes: int, rows: int, vectors: int) -> Tile:
@@ -57,23 +60,25 @@ def zero_tile(b: Builder, dtype: DType, lanes: int, rows: int, vectors: int) -> 
     return [[b.variable(zero(dtype, lanes), "sum") for _ in range(vectors)] for _ in range(rows)]
 
 
-def share_of(b: Builder, panel: Stream, width: int, length: Size, turn: Size, turns: Size) -> Stream:
+def share_of(
+    b: Builder, memory: Memory, panel: Size, width: int, length: Size, turn: Size, turns: Size
+) -> Stream:
     """The part of a panel, `length` steps of `width`, that one of the tiles that take turns should prefetch.
 
     Spread so thinly, the next weights arrive from memory while the present ones are in use.
     """
-    line = CACHE_LINE // panel.memory.dtype.bytes
+    line = CACHE_LINE // memory.dtype.bytes
     share = b.index("share", sizes.ceil_divide(width, turns), 1, width)
     lines = range(0, share if isinstance(share, int) else 1, line)
-    return Stream(panel.memory, [panel.offsets[0] + turn * length * share + at for at in lines], share)
+    return Stream(memory, [panel + turn * length * share + at for at in lines], share)
 
 
 def multiply(
     b: Builder, tile: Tile, depth: Size, left: Stream, right: Stream, ahead: Stream | None = None
 ) -> None:
-    """At each step, add the outer product of a column of scalars and a row of vectors, and prefetch `ahead`."""
+    """At each step, add the product of a column of scalars and a row of vectors, and prefetch `ahead`."""
     kind = tile[0][0].type
-    for k in b.loop("k", depth, unroll=4):
+    for k in b.loop("k", depth, unroll=2):
         if ahead is not None:
             for offset in ahead.offsets:
                 b.emit(loop.Prefetch(ahead.memory, offset + k * ahead.step, False))

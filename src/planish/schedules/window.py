@@ -108,12 +108,12 @@ class _Windows:
         return [sizes.substitute(c, corner) for c in straight for corner in corners]
 
     def _tiles(self, first: Size, stop: Size) -> Iterator[tuple[Size, int]]:
-        """Each tile's first output and number of outputs, written so that the interior's tests fold away."""
+        """Each tile's first output and number of outputs, such that the interior's tests fold away."""
         b, size, line = self.b, self.config.outputs, self.position.extent
         if isinstance(line, int) and line <= _LONGEST_PEELED_LINE * size:
 
             def kind(tile: int) -> tuple[int, int]:
-                """Tiles of one kind share their code: all in the interior, and each of the first few others."""
+                """Tiles of one kind share their code: the interior's, and each of the few at the ends."""
                 outputs = min(size, line - tile * size)
                 inside = all(sizes.at_most(0, c) for c in self._interior(tile * size, outputs))
                 return outputs, -1 if inside else -2 if 1 < tile < -(-line // size) - 2 else tile

@@ -1,8 +1,8 @@
 """Convolution with fewer multiplications, by Winograd's method.
 
-The output is cut into patches, such as 4x4 pixels. A patch's inputs are transformed into points, such as 6x6; each
-point is multiplied by its own matrix of weights, transformed when compiling; and the points are transformed back.
-A block of patches goes through all three steps while it is in cache.
+The output is cut into patches, such as 4x4 pixels. A patch's inputs are transformed into points, such as 6x6;
+each point is multiplied by its own matrix of weights, transformed when compiling; and the points are
+transformed back. A block of patches goes through all three steps while it is in cache.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from planish.ir.loop import Memory, Term
 from planish.ir.size import Size, Symbol
 from planish.schedules.bilinear import Algorithm, Matrix, algorithm, transform
 from planish.schedules.builder import Lanes
-from planish.schedules.contraction import batch_axes
+from planish.schedules.contraction import batch_axes, block_tasks, interleaved_groups
 from planish.schedules.emitter import Emitter
 from planish.schedules.sliding import Slide, slides_of
 from planish.schedules.splitting import even_size, row_tiles, tile_start
@@ -41,6 +41,7 @@ _CHANNELS_AT_ONCE = (
     64  # In the input's transform, whose intermediate results should stay in the nearest cache.
 )
 _MEMORY_BYTES_A_CYCLE = 4.0  # What one core can stream while the others do too.
+_LEAST_LEAD = 4096  # Weights between those in use and those being prefetched.
 _LEAST_GAIN = 1.15  # Less is not worth the larger weights and the coarser rounding.
 
 
@@ -74,7 +75,7 @@ class WinogradTemplate(Template):
         geometry, target = _Geometry(stage, patch), machine.target
         columns, channels = geometry.anchor.column.extent, sizes.typical(geometry.channel.extent)
         height, vectors = tile_shape(target, target.lanes, geometry.patches, columns)
-        inputs = height * geometry.points * channels * DType.F32.bytes
+        inputs = height * geometry.points * channels * DType.F32.bytes * interleaved_groups(stage, 8)
         weights = geometry.points * channels * sizes.typical(columns) * DType.F32.bytes
         # Weights that do not stay in cache are fetched again for each block, so blocks must not be small.
         fewest = 1 if weights <= target.l2_bytes // 2 else 5 if weights <= 4 * target.l2_bytes else 9
@@ -139,7 +140,7 @@ class _Geometry:
 
 
 _Index = tuple[Size, ...]
-# Given the indices of a line of elements, these loop over channels, and yield the channel's offset and its lanes.
+# Given a line of elements, a reader loops over channels, yielding their offset, lanes and values.
 _Reader = Callable[[list[_Index]], Iterator[tuple[Size, Lanes, list[Term]]]]
 _Writer = Callable[[_Index, Size, Lanes, Term], None]
 
@@ -169,8 +170,7 @@ class _Winograd(_Geometry):
         tiles = sizes.ceil_divide(self.patches, config.height)
         panels = sizes.ceil_divide(self.anchor.column.extent, self.width)
         parts = sizes.ceil_divide(panels, config.panels)
-        *index, block, part = b.tasks(*extents(batch), sizes.ceil_divide(tiles, config.tiles), parts)
-        point = dict(zip(batch, index, strict=True))
+        point, block, part = block_tasks(b, self.stage, sizes.ceil_divide(tiles, config.tiles), parts)
         tile, count = b.piece(block, config.tiles, tiles)
         first = b.index("first", tile_start(self.patches, config.height, tile), 0, self.patches - 1)
         held = b.index("held", tile_start(self.patches, config.height, tile + count) - first, 1, self.most)
@@ -264,15 +264,16 @@ class _Winograd(_Geometry):
         memory = b.memories[filters.tensor]
         start = sizes.substitute(filters.index[0], point | dict.fromkeys(self.anchor.depth, 0))
         for number in b.loop("point", self.points):
-            this, following = (
-                panel_stream(memory, start + (number + n) * depth * self.width, config.vectors, config.lanes)
-                for n in (0, max(4096 // (sizes.typical(depth) * self.width), 1))
+            first_weight = start + number * depth * self.width
+            this = panel_stream(memory, first_weight, config.vectors, config.lanes)
+            following = (
+                first_weight + max(_LEAST_LEAD // (sizes.typical(depth) * self.width), 1) * depth * self.width
             )
             for tile, row, height in row_tiles(
                 b, self.patches, config.height, first_tile, first_tile + tiles
             ):
                 rows = [row - first + line for line in range(height)]
-                ahead = share_of(b, following, self.width, depth, tile - first_tile, tiles)
+                ahead = share_of(b, memory, following, self.width, depth, tile - first_tile, tiles)
                 sums = zero_tile(b, DType.F32, config.lanes, height, config.vectors)
                 left = Stream(self.inputs, [number * self.plane + patch * self.line for patch in rows], 1)
                 multiply(b, sums, depth, left, this, ahead)

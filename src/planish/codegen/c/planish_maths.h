@@ -14,38 +14,36 @@ PL_INLINE pl_vf pl_clamp(pl_vf x, float low, float high)
     return pl_smaller_vf(pl_splat_vf(high), pl_larger_vf(pl_splat_vf(low), x));
 }
 
-/* Splits exp(x) into the result, which is near 1, times 2 to the power of `*biased` - 127 (modulo 2^22). */
-PL_INLINE pl_vf pl_exp_parts(pl_vf x, pl_vu *biased)
+/* Adding this rounds to an integer, which lands in the lowest bits, biased like a float's exponent. */
+#define PL_SHIFT (0x1.8p23f + 127)
+#define PL_LOG2E 1.44269504f
+
+/* For |r| <= 1/2. */
+PL_INLINE pl_vf pl_exp2_within(pl_vf r)
 {
-    const float shift = 0x1.8p23f + 127; /* Adding it rounds to an integer, which lands in the lowest bits. */
-    const pl_vf shifted = PL_STEP(x, pl_splat_vf(1.44269504f), shift), n = shifted - shift;
-    const pl_vf r = pl_fma_vf(n, pl_splat_vf(2.12194440e-4f), pl_fma_vf(n, pl_splat_vf(-0.693359375f), x));
-    pl_vf p = PL_STEP(pl_splat_vf(0.00829029102f), r, 0.0418981152f); /* |r| <= ln(2) / 2 */
-    p = PL_STEP(PL_STEP(p, r, 0.166676376f), r, 0.499991482f);
-    *biased = (pl_vu)shifted;
-    return PL_STEP(PL_STEP(p, r, 0.999999707f), r, 1);
+    const pl_vf p = PL_STEP(PL_STEP(pl_splat_vf(0.0013264739f), r, 0.00967151676f), r, 0.0555073375f);
+    return PL_STEP(PL_STEP(PL_STEP(p, r, 0.24022242f), r, 0.693146978f), r, 1);
 }
 
-/* For -88 <= x <= 89. It is zero below -87.7 and infinite above 88.4, a little early in both cases. */
-PL_INLINE pl_vf pl_exp_normal(pl_vf x)
+/* 2^(x * scale), for powers from -127 to 128.4. It reaches zero and infinity half a power early. */
+PL_INLINE pl_vf pl_exp2_normal(pl_vf x, float scale)
 {
-    pl_vu biased;
-    const pl_vf near_one = pl_exp_parts(x, &biased);
-    return near_one * (pl_vf)(biased << 23);
+    const pl_vf shifted = PL_STEP(x, pl_splat_vf(scale), PL_SHIFT);
+    return pl_exp2_within(pl_fma_vf(x, pl_splat_vf(scale), PL_SHIFT - shifted)) * (pl_vf)((pl_vu)shifted << 23);
 }
 
-PL_INLINE pl_vf pl_exp_negative_vf(pl_vf x) { return pl_exp_normal(pl_larger_vf(pl_splat_vf(-88), x)); }
+PL_INLINE pl_vf pl_exp_negative_vf(pl_vf x) { return pl_exp2_normal(pl_larger_vf(pl_splat_vf(-88), x), PL_LOG2E); }
+PL_INLINE pl_vf pl_sigmoid_vf(pl_vf x) { return 1 / (1 + pl_exp2_normal(pl_clamp(x, -89, 87), -PL_LOG2E)); }
 
-/* Scaling in two steps reaches the subnormal and the largest results. */
-PL_INLINE pl_vf pl_exp_vf(pl_vf x)
+/* What PL_LOG2E leaves out matters for a large x, and scaling in two steps reaches every result. */
+PL_INLINE pl_vf pl_exp_vf(pl_vf given)
 {
-    pl_vu biased;
-    const pl_vf near_one = pl_exp_parts(pl_clamp(x, -105, 89), &biased);
-    const pl_vu both = (biased + 127) & 0x1ff, first = both >> 1;
+    const pl_vf x = pl_clamp(given, -105, 89), shifted = PL_STEP(x, pl_splat_vf(PL_LOG2E), PL_SHIFT);
+    const pl_vf r = pl_fma_vf(x, pl_splat_vf(PL_LOG2E), PL_SHIFT - shifted);
+    const pl_vu both = ((pl_vu)shifted + 127) & 0x1ff, first = both >> 1;
+    const pl_vf near_one = pl_exp2_within(pl_fma_vf(x, pl_splat_vf(1.92596299e-8f), r));
     return near_one * (pl_vf)(first << 23) * (pl_vf)((both - first) << 23);
 }
-
-PL_INLINE pl_vf pl_sigmoid_vf(pl_vf x) { return 1 / (1 + pl_exp_normal(pl_clamp(-x, -87, 89))); }
 
 PL_INLINE pl_vf pl_tanh_vf(pl_vf given)
 {
@@ -80,7 +78,7 @@ PL_INLINE pl_vf pl_gelu_vf(pl_vf x)
 PL_INLINE pl_vf pl_gelu_tanh_vf(pl_vf x)
 {
     const pl_vf exponent = x * PL_STEP(x * x, pl_splat_vf(-0.0713548163f), -1.59576912f);
-    return x / (1 + pl_exp_normal(pl_clamp(exponent, -87, 89)));
+    return x / (1 + pl_exp2_normal(pl_clamp(exponent, -87, 89), PL_LOG2E));
 }
 
 #endif
