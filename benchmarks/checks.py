@@ -13,7 +13,7 @@ SHORTEST_RUN = 1e-3  # Seconds. In a shorter run, the call from Python is a real
 
 def measure(case: Case, threads: int) -> dict[str, object]:
     start = time.perf_counter()
-    report = planish.check(case.model_path, threads=threads, every_kernel=True)
+    report = planish.check(case.model_path, threads=threads)
     seconds = time.perf_counter() - start
     with planish.compile(case.model_path, threads=threads) as module:
         profile = module.profile(case.inputs(), runs=25)

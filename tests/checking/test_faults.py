@@ -21,7 +21,7 @@ def failure(model, **options):
 
 
 def test_the_deep_model_is_right_until_a_fault_is_planted():
-    report = planish.check(faults.deep_model(), every_kernel=True)
+    report = planish.check(faults.deep_model())
     assert report.ok and report.kernels >= 50 and report.fault is None
 
 
@@ -81,8 +81,8 @@ def test_a_fault_that_the_outputs_hide_shows_when_every_kernel_is_judged(monkeyp
     nodes = [node("MatMul", "x w", "h", name="hidden"), node("ArgMax", "h", axis=1)]
     model = make_model(nodes, {"x": (2, 9)}, constants={"w": floats(9, 6)})
     faults.wrong_constant(monkeypatch, "hidden")
-    assert planish.check(model).ok
-    assert failure(model, every_kernel=True).origins == ("hidden",)
+    assert failure(model).origins == ("hidden",)
+    assert planish.check(model, every_kernel=False).ok and planish.check(model, tolerance=0.5).ok
 
 
 def test_a_kernel_whose_wrong_indices_stop_the_run_is_named(monkeypatch):

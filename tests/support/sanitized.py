@@ -8,5 +8,5 @@ def assert_sanitized(model, **options):
 
     Symbolic sizes are tried at several values. The options are those of `planish.check`.
     """
-    report = planish.check(model, sanitize=True, every_kernel=True, **{"threads": 2} | options)
+    report = planish.check(model, sanitize=True, **{"threads": 2} | options)
     assert report.ok, str(report)

@@ -31,7 +31,7 @@ def check(
     tolerance: float | None = None,
     rtol: float | None = None,
     atol: float | None = None,
-    every_kernel: bool = False,
+    every_kernel: bool = True,
     sanitize: bool = False,
     reproducer: str | os.PathLike[str] | None = None,
     target: str | Target = "cpu",

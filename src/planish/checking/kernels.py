@@ -23,13 +23,13 @@ from planish.text import counted
 class KernelJudge:
     """Watches one run. Afterwards `fault` is the first found, and `known` holds what was right until then."""
 
-    def __init__(self, subject: Subject, inputs: Mapping[str, Array]) -> None:
+    def __init__(self, subject: Subject, inputs: Mapping[str, Array], least_share: float = 0.0) -> None:
         graph = subject.forms.optimised
         self.run = PoisonedRun(subject.executable, inputs)
         self.fault: Fault | None = None
         self.known = {value: inputs[value.name] for value in graph.inputs}
         self.made_by: dict[Value, int] = {}
-        self._meaning = Meaning(graph, self.run.sizes)
+        self._meaning = Meaning(graph, self.run.sizes, least_share)
         self._steps = subject.forms.plan.dispatches
         self._writers: defaultdict[Buffer, list[int]] = defaultdict(list)
         self._last_use: dict[Buffer, int] = {}

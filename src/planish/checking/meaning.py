@@ -34,8 +34,9 @@ _MARGIN = 8  # Over the spread that shaking shows.
 
 
 class Meaning:
-    def __init__(self, graph: Graph, sizes: Mapping[str, int]) -> None:
-        self.graph, self._sizes = graph, sizes
+    def __init__(self, graph: Graph, sizes: Mapping[str, int], least_share: float = 0.0) -> None:
+        """`least_share` widens the tolerances that the types give."""
+        self.graph, self._sizes, self._least_share = graph, sizes, least_share
         self._places = {value: number for number, node in enumerate(graph.nodes) for value in node.outputs}
 
     def producer(self, value: Value) -> Node | None:
@@ -57,7 +58,8 @@ class Meaning:
         nodes = self.part(value, known)
         expected = self._evaluate(nodes, value, known)
         involved = (x.dtype for node in nodes for x in (*node.inputs, *node.outputs))
-        allowed = Tolerance().allowance(expected, default_share(involved) if value.dtype.is_float else 0.0)
+        share = max(default_share(involved), self._least_share)
+        allowed = Tolerance().allowance(expected, share if value.dtype.is_float else 0.0)
         comparison = compare(value.name, got, expected, allowed)
         if comparison.ok:
             return comparison

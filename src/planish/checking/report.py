@@ -106,7 +106,7 @@ class Report:
             clean = ", and the sanitizers found nothing" * self.sanitized
             runs = f"{counted(len(self.trials), 'run')} of {counted(self.kernels, 'kernel')}"
             return [f"ok: the outputs agree with {self.golden} in {runs}{clean}"]
-        lines = [f"FAILED against {self.golden}: {fault.summary}"]
+        lines = [f"FAILED: {fault.summary}", f"  golden values: {self.golden}"]
         if fault.origins:
             lines.append(f"  source nodes: {', '.join(map(repr, fault.origins))}")
         outputs = (item for trial in self.trials for item in trial.outputs if not item.ok)

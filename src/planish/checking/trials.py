@@ -97,7 +97,8 @@ def _try(subject: Subject, inputs: Tensors, expected: Tensors, settings: Setting
     if agree and not settings.every_kernel:
         return _Outcome(outputs, None, {})
     subject.forms.step("judging each kernel")
-    judge = KernelJudge(subject, inputs)
+    # What the user accepts in outputs that agree is no fault in a kernel either.
+    judge = KernelJudge(subject, inputs, (settings.tolerance.share or 0.0) if agree else 0.0)
     if judge.fault or agree:
         return _Outcome(outputs, judge.fault, judge.known)
     subject.forms.step("judging each pass")

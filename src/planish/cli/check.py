@@ -36,8 +36,11 @@ def check(
     ] = None,
     atol: Annotated[float | None, typer.Option(metavar="X", help="The absolute difference allowed.")] = None,
     every_kernel: Annotated[
-        bool, typer.Option("--every-kernel", help="Judge each kernel even when the outputs agree.")
-    ] = False,
+        bool,
+        typer.Option(
+            "--every-kernel/--no-every-kernel", help="Judge each kernel even when the outputs agree."
+        ),
+    ] = True,
     sanitize: Annotated[
         bool, typer.Option("--sanitize", help="Also run the kernels under AddressSanitizer and UBSan.")
     ] = False,
