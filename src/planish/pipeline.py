@@ -13,7 +13,7 @@ from planish.ir.kernel_text import format_kernel, verify_kernels
 from planish.ir.loop_text import format_function, verify_function
 from planish.ir.plan import Plan, format_plan, verify_plan
 from planish.ir.program import Program
-from planish.passes import PASSES
+from planish.passes import optimise
 from planish.planning.assembly import assemble
 from planish.planning.fusion import Fusion, fuse
 from planish.planning.interface import describe
@@ -46,9 +46,7 @@ class Compilation:
     @cached_property
     def optimised(self) -> Graph:
         self.step("simplifying the graph")
-        graph = self.imported
-        for rewrite in PASSES:
-            graph = rewrite(graph)
+        graph = optimise(self.imported)
         verify_graph(graph)
         return graph
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from planish.errors import InvalidIR
@@ -30,6 +30,27 @@ class Op:
         raise NotImplementedError
 
     @property
+    def defines(self) -> tuple[Symbol, ...]:
+        """The symbols that get their values from this op. Later nodes may use them without using a result."""
+        return ()
+
+    def defined(self, results: Sequence[Array]) -> dict[str, int]:
+        """The values of `defines` by name, given what `evaluate` returned."""
+        return {}
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return ()
+
+    def with_bodies(self, bodies: Sequence[Graph]) -> Op:
+        return self
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        """The symbols that it gives values to for its bodies."""
+        return ()
+
+    @property
     def name(self) -> str:
         return type(self).__name__.lower()
 
@@ -50,7 +71,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
-    inputs: tuple[Value, ...]  # Each dimension is an int or a symbol.
+    inputs: tuple[Value, ...]  # Each dimension is an int or a symbol, unless the graph is a body.
     nodes: tuple[Node, ...]  # Each follows those whose results it reads.
     outputs: tuple[tuple[str, Value], ...]  # Public names. A value may repeat, or be an input or a constant.
     assumptions: tuple[Assumption, ...] = ()
@@ -59,6 +80,17 @@ class Graph:
     @property
     def symbols(self) -> tuple[Symbol, ...]:
         found = (extent for value in self.inputs for extent in value.shape if isinstance(extent, Symbol))
+        return tuple(dict.fromkeys(found))
+
+    @property
+    def measured(self) -> tuple[Symbol, ...]:
+        """The symbols that get their values during a run, here or in a body."""
+        found = (
+            symbol
+            for node in self.nodes
+            for part in (node.op.defines, node.op.binds, *(body.measured for body in node.op.bodies))
+            for symbol in part
+        )
         return tuple(dict.fromkeys(found))
 
 
@@ -75,20 +107,25 @@ def format_graph(graph: Graph) -> str:
         results = ", ".join(f"{names[value]}: {value.type}" for value in node.outputs)
         comment = f"  # {', '.join(map(repr, node.origins))}" if node.origins else ""
         lines.append(f"{results} = {node.op.name}({', '.join(arguments)}){comment}")
+        for body in node.op.bodies:
+            lines += ["  body:", *("    " + line for line in format_graph(body).splitlines())]
     lines += [f"output {name!r} = {names[value]}" for name, value in graph.outputs]
     return "\n".join(lines)
 
 
-def verify_graph(graph: Graph) -> None:
-    """Check that names are unique, values precede their uses, and types follow each op's rule."""
+def verify_graph(graph: Graph, outer: Collection[Symbol] | None = None) -> None:
+    """Check that names are unique, values precede their uses, and types follow each op's rule.
+
+    For a body, `outer` has the symbols that are known around it.
+    """
     defined: dict[str, Value] = {}
-    known = set(graph.symbols)
+    known = set(graph.symbols if outer is None else outer)
 
     def define(value: Value) -> None:
         if value.name in defined:
             raise InvalidIR(f"value {value.name!r} is defined twice")
         if not all(sizes.symbols(extent) <= known for extent in value.shape):
-            raise InvalidIR(f"no input gives the sizes of {value.name!r}, {value.type}")
+            raise InvalidIR(f"nothing gives the sizes of {value.name!r}, {value.type}")
         defined[value.name] = value
 
     def use(value: Value) -> None:
@@ -102,6 +139,9 @@ def verify_graph(graph: Graph) -> None:
             use(value)
         if node.op.infer(*node.inputs) != tuple(value.type for value in node.outputs):
             raise InvalidIR(f"{node.op.name} does not give the type of {node.outputs[0].name!r}")
+        for body in node.op.bodies:
+            verify_graph(body, {*known, *node.op.binds})
+        known.update(node.op.defines)
         for value in node.outputs:
             define(value)
     for _, value in graph.outputs:

@@ -13,7 +13,8 @@
 enum {
     PLANISH_OK = 0,
     PLANISH_BAD_CONTEXT = 1,     /* too short, or of an unknown version */
-    PLANISH_BAD_SIZE = 2,        /* a size breaks its range or an assumption; `where` numbers the check */
+    PLANISH_BAD_SIZE = 2,        /* a size breaks its range or an assumption; check `where` compared
+                                    `value` with `limit` */
     PLANISH_SMALL_WORKSPACE = 3, /* `value` bytes were given and `limit` are needed */
     PLANISH_BAD_INDEX = 4,       /* dispatch `where` met index `value` on an axis of length `limit` */
     PLANISH_NO_MEMORY = 5        /* the allocator refused `value` bytes */
@@ -36,8 +37,9 @@ typedef void (*planish_parallel_for)(void *pool, planish_task run, void *closure
                                      int32_t workers);
 
 /* Memory for a tensor whose size only the data decides, aligned to 64 bytes. It stays the caller's: the
- * model frees nothing. `output` is the output that it will hold, or -1. */
-typedef void *(*planish_allocate)(void *allocator, int64_t bytes, int32_t output);
+ * model frees nothing. `block` is the number of the output that it will hold, or negative for the model's own
+ * use. A second request for a block is for more bytes, and the first one's memory is not used again. */
+typedef void *(*planish_allocate)(void *allocator, int64_t bytes, int32_t block);
 
 typedef struct planish_event {
     int32_t dispatch;
@@ -58,7 +60,7 @@ typedef struct planish_context {
     uint32_t version;
     const void *const *inputs; /* dense, row-major, aligned for their element type */
     void *const *outputs;      /* the same; they overlap neither each other nor an input */
-    int64_t *sizes;            /* one for each symbolic size */
+    int64_t *sizes;            /* the inputs' symbolic sizes, then room for those that the run measures */
     const void *weights;       /* aligned to 64 bytes */
     void *workspace;           /* aligned to 64 bytes; its contents matter only during a run */
     int64_t workspace_bytes;

@@ -57,6 +57,12 @@ class Interface:
     index_limits: tuple[tuple[str, Size], ...] = ()
     # Names that the source model lists as inputs but that have an initializer, and so are constants.
     constant_inputs: tuple[str, ...] = ()
+    # Sizes that the run itself finds; in the context they follow `symbols`. An output whose shape has one is
+    # not given by the caller: the run asks the context's allocator for it.
+    measured: tuple[Symbol, ...] = ()
+    checks: tuple[
+        Assumption, ...
+    ] = ()  # By the number that a failed one reports, with its two sides' values.
     # For profiles.
     costs: tuple[KernelCost, ...] = ()  # One for each kernel, if known.
     arena: tuple[ArenaTensor, ...] = ()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from planish.ir.dtype import DType
-from planish.ir.size import Shape, Size, product
+from planish.ir.size import Shape, Size, Symbol, product, symbols
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class TensorType:
 
 @dataclass(frozen=True)
 class Assumption:
-    """Something that a model takes for granted about its sizes, checked at each call.
+    """Something that a model takes for granted about its sizes, checked as soon as they are known.
 
     It holds when `left == right` or, if not `equal`, when `left <= right`.
     """
@@ -49,6 +49,10 @@ class Assumption:
     right: Size
     equal: bool
     reason: str  # Who needs it and why, e.g. "node 'add_3' adds a table of 512 positions".
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return symbols(self.left) | symbols(self.right)
 
     def __str__(self) -> str:
         return f"{self.left} {'==' if self.equal else '<='} {self.right}"

@@ -2,6 +2,7 @@
 
 from planish.ops.attention import Attention
 from planish.ops.builder import GraphBuilder
+from planish.ops.control import If, Loop, Measure
 from planish.ops.elementwise import Cast, Elementwise
 from planish.ops.indexing import Gather, GatherElements, GatherND
 from planish.ops.interpreter import evaluate_graph
@@ -27,9 +28,12 @@ __all__ = [
     "GatherElements",
     "GatherND",
     "GraphBuilder",
+    "If",
     "Iota",
+    "Loop",
     "Lstm",
     "MatMul",
+    "Measure",
     "Normalize",
     "Pad",
     "Pool",

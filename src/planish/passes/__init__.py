@@ -3,6 +3,7 @@
 Across every pass, a value that keeps its name keeps its contents.
 """
 
+import dataclasses
 from collections.abc import Callable
 
 from planish.ir.graph import Graph
@@ -30,4 +31,19 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     merge_sibling_products,
 )
 
-__all__ = ["PASSES"]
+
+def optimise(graph: Graph) -> Graph:
+    """Run every pass, on the graph and on the bodies in it."""
+    nodes = tuple(
+        dataclasses.replace(node, op=node.op.with_bodies([*map(optimise, node.op.bodies)]))
+        if node.op.bodies
+        else node
+        for node in graph.nodes
+    )
+    graph = dataclasses.replace(graph, nodes=nodes)
+    for rewrite in PASSES:
+        graph = rewrite(graph)
+    return graph
+
+
+__all__ = ["PASSES", "optimise"]

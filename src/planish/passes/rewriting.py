@@ -130,7 +130,7 @@ class Rewriter(GraphBuilder):
         return name
 
     def _offer(self, node: Node) -> Value | None:
-        if len(node.outputs) == 1:
+        if len(node.outputs) == 1 and not node.op.defines and not node.op.bodies:
             for rule in self._rules:
                 if (replacement := rule(self, node)) is not None:
                     assert replacement.type == node.outputs[0].type, f"{rule} changed a type"
@@ -164,7 +164,7 @@ class Rewriter(GraphBuilder):
         stack, origins = list(candidates), []
         while stack:
             node = self._live.get(stack.pop().name)
-            if node is None or any(self._uses[value.name] for value in node.outputs):
+            if node is None or node.op.defines or any(self._uses[value.name] for value in node.outputs):
                 continue
             for value in node.outputs:
                 del self._live[value.name]

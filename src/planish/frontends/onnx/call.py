@@ -184,6 +184,7 @@ Converter: TypeAlias = Callable[[ModelBuilder, Call], Value | Sequence[Value]]
 class Operator:
     convert: Converter
     note: str  # Limits, for the table of operators in the docs.
+    schema: OpSchema | None = None  # For one outside the standard, which is listed as "domain.Name".
 
 
 class Family:
@@ -193,9 +194,11 @@ class Family:
         self.title = title
         self.operators: dict[str, Operator] = {}
 
-    def converts(self, *names: str, note: str = "") -> Callable[[Converter], Converter]:
+    def converts(
+        self, *names: str, note: str = "", schema: OpSchema | None = None
+    ) -> Callable[[Converter], Converter]:
         def register(convert: Converter) -> Converter:
-            self.operators.update(dict.fromkeys(names, Operator(convert, note)))
+            self.operators.update(dict.fromkeys(names, Operator(convert, note, schema)))
             return convert
 
         return register

@@ -129,7 +129,8 @@ class _Model:
                     seen.add(id(function))
                     pending += [(inner, _opset(function.opset_import, version)) for inner in function.node]
             elif node.domain not in _STANDARD:
-                found[f"{node.domain}.{node.op_type}"] += 1
+                if _listed_name(node) not in OPERATORS:
+                    found[_listed_name(node)] += 1
             elif node.op_type not in OPERATORS:
                 found[str(node.op_type)] += 1
             elif version == 0:
@@ -139,6 +140,10 @@ class _Model:
             if in_subgraphs:
                 pending += [(inner, version) for graph in subgraphs(node) for inner in graph.node]
         return found
+
+
+def _listed_name(node: NodeProto) -> str:
+    return str(node.op_type) if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
 
 
 def _has_meaning(name: str, opset: int) -> bool:
@@ -250,9 +255,10 @@ class _Scope:
             return self._call(function, arguments, node.output, defaults | attributes)
         while arguments and arguments[-1] is None:
             arguments.pop()
-        schema = defs.get_schema(node.op_type, self.opset)
+        operator = OPERATORS[_listed_name(node)]
+        schema = operator.schema or defs.get_schema(node.op_type, self.opset)
         call = Call(self, schema, self.opset, arguments, list(node.output), attributes)
-        results = OPERATORS[node.op_type].convert(self.builder, call)
+        results = operator.convert(self.builder, call)
         return [results] if isinstance(results, Value) else results
 
     def _call(

@@ -1,41 +1,14 @@
 """Converters from ONNX operators to core ops, one module for each family."""
 
-from planish.frontends.onnx.operators import (
-    activations,
-    attention,
-    control,
-    indexing,
-    linear,
-    maths,
-    movement,
-    normalization,
-    recurrent,
-    reductions,
-    resize,
-    shapes,
-    sources,
-    transposed,
-    windows,
-)
+import importlib
+import pkgutil
+
+from planish.frontends.onnx.call import Family
 
 OLDEST_OPSET = 7
 
-FAMILIES = (
-    maths.family,
-    activations.family,
-    linear.family,
-    windows.family,
-    transposed.family,
-    normalization.family,
-    reductions.family,
-    sources.family,
-    shapes.family,
-    movement.family,
-    indexing.family,
-    resize.family,
-    recurrent.family,
-    attention.family,
-    control.family,
-)
+# Each module in this package that has a `family` adds its operators.
+_MODULES = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
+FAMILIES: tuple[Family, ...] = tuple(module.family for module in _MODULES if hasattr(module, "family"))
 
 OPERATORS = {name: operator for family in FAMILIES for name, operator in family.operators.items()}
