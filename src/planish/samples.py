@@ -25,7 +25,11 @@ def sample_inputs(
 ) -> dict[str, Array]:
     """An array for each input. `fixed` gives the values of some symbols."""
     sizes = sample_sizes(interface, fixed or {})
-    limits = {name: evaluate(limit, sizes) for name, limit in interface.index_limits}
+    limits = {
+        name: evaluate(limit, sizes)
+        for name, limit in interface.index_limits
+        if not interface.is_measured(limit)
+    }
     random = np.random.default_rng(seed)
     inputs = {}
     for value in interface.inputs:
@@ -105,7 +109,7 @@ def _faults(interface: Interface, sizes: Mapping[str, int]) -> tuple[int, int]:
         evaluate(size, sizes)
         for value in (*interface.inputs, *interface.outputs)
         for size in value.shape
-        if not isinstance(size, int)
+        if not isinstance(size, int) and not interface.is_measured(size)
     ]
     return broken + sum(length < 0 for length in lengths), lengths.count(0)
 

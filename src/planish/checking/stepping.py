@@ -15,9 +15,9 @@ from planish.errors import PlanishError
 from planish.ir.dtype import Array
 from planish.ir.plan import Buffer, Storage
 from planish.ir.size import evaluate
-from planish.runtime import context, memory
+from planish.runtime import context
 from planish.runtime.binding import concrete_shape
-from planish.runtime.executable import Executable
+from planish.runtime.executable import Executable, Run
 
 # Either is NaN in every float type. They differ so that a result of poison does not look unwritten.
 _STALE = 0xFF
@@ -44,17 +44,18 @@ class PoisonedRun:
         interface = executable.interface
         # Copies, since faulty code might write to them.
         self.inputs, plan = executable.prepare([np.array(inputs[value.name]) for value in interface.inputs])
-        self.outputs = executable.new_outputs(self.inputs, plan, [None] * len(interface.outputs))
-        self.sizes = {symbol.name: size for symbol, size in zip(interface.symbols, plan.sizes, strict=True)}
-        self._workspace = memory.allocate(plan.workspace_bytes, "the workspace")
+        self._run = Run(executable, self.inputs, plan, [None] * len(interface.outputs))
+        self.outputs = [output for output in self._run.outputs if output is not None]
+        self.sizes = self._run.sizes
+        self._workspace = self._run.workspace
         self._workspace[...] = _STALE
         for output in self.outputs:
             poison(_bytes_of(output))
-        self._executable = executable
-        self._call = executable.new_context(self.inputs, self.outputs, plan, self._workspace)
+        self._call = self._run.context
 
     def run(self) -> None:
-        self._executable.enter(self._call)
+        self._run.enter()
+        self.outputs = self._run.results()
 
     def watch(self, watcher: Watcher) -> None:
         """Run, calling the watcher around each dispatch: see "a trace with no room" in planish_dispatch.h."""

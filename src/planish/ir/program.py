@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from planish.ir.dtype import Array
-from planish.ir.size import Size, Symbol
+from planish.ir.size import Size, Symbol, symbols
 from planish.ir.tensor import Assumption, Value
 
 ALIGNMENT = 64  # Bytes. The weights, the workspace and every tensor inside them start on a multiple.
@@ -49,7 +49,9 @@ class Interface:
     inputs: tuple[Value, ...]  # Each dimension is an int or one of `symbols`.
     outputs: tuple[Value, ...]  # Each has storage of its own, even if it repeats an input or another output.
     symbols: tuple[Symbol, ...]  # Each is some input's dimension.
-    assumptions: tuple[Assumption, ...]  # Shapes and sizes mean nothing unless these and the ranges hold.
+    assumptions: tuple[
+        Assumption, ...
+    ]  # Over `symbols`. Sizes mean nothing unless these and the ranges hold.
     arena_bytes: Size
     scratch_bytes: Size  # Per worker; the workspace is `arena_bytes + workers * scratch_bytes`.
     kernels: tuple[KernelInfo, ...]
@@ -60,12 +62,16 @@ class Interface:
     # Sizes that the run itself finds; in the context they follow `symbols`. An output whose shape has one is
     # not given by the caller: the run asks the context's allocator for it.
     measured: tuple[Symbol, ...] = ()
-    checks: tuple[
-        Assumption, ...
-    ] = ()  # By the number that a failed one reports, with its two sides' values.
+    # By the number that a failed one reports, with its two sides' values.
+    checks: tuple[Assumption, ...] = ()
+    blocks: int = 0  # How many blocks a run may ask the allocator for, besides outputs.
     # For profiles.
     costs: tuple[KernelCost, ...] = ()  # One for each kernel, if known.
     arena: tuple[ArenaTensor, ...] = ()
+
+    def is_measured(self, *sizes: Size) -> bool:
+        """Whether only a run can tell one of the sizes."""
+        return bool(self.measured) and any(not symbols(size).isdisjoint(self.measured) for size in sizes)
 
 
 @dataclass(frozen=True)

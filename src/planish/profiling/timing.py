@@ -18,7 +18,7 @@ from planish.profiling.roofline import Roofline, measure_roofline
 from planish.profiling.timeline import Span, kernel_spans, now, timed
 from planish.runtime import arguments, context
 from planish.runtime.binding import bind_sizes
-from planish.runtime.executable import Executable
+from planish.runtime.executable import Executable, Run
 from planish.runtime.image import Image
 from planish.runtime.launcher import new_launcher
 
@@ -99,15 +99,13 @@ def _traced_run(executable: Executable, given: Sequence[object], out: object, sp
         inputs, plan = executable.prepare(given)
     with timed(spans, "allocate"):
         wanted = arguments.destinations(interface, plan.output_shapes, out)
-        outputs = executable.new_outputs(inputs, plan, wanted)
-        workspace = executable.take_workspace(plan.workspace_bytes)
-    call = executable.new_context(inputs, outputs, plan, workspace)
-    call.trace = ctypes.addressof(trace)
-    with timed(spans, "execute"):
-        executable.enter(call)
-    executable.idle_workspaces.append(workspace)
-    with timed(spans, "copy out"):
-        arguments.deliver(outputs, wanted)
+        run = Run(executable, inputs, plan, wanted)
+    with run:
+        run.context.trace = ctypes.addressof(trace)
+        with timed(spans, "execute"):
+            run.enter()
+        with timed(spans, "copy out"):
+            arguments.deliver(interface, run.results(), wanted)
     return events[: trace.count]
 
 

@@ -97,8 +97,10 @@ def convert(value: Value, array: Array) -> Array:
         raise PlanishError(f"cannot convert input {value.name!r} to {value.dtype}: {error}") from None
 
 
-def destinations(interface: Interface, shapes: Sequence[tuple[int, ...]], out: object) -> list[Array | None]:
-    """For each output, the array that `out=` gives for it, if any."""
+def destinations(
+    interface: Interface, shapes: Sequence[tuple[int, ...] | None], out: object
+) -> list[Array | None]:
+    """For each output, the array that `out=` gives for it, if any. None is a shape that is not known yet."""
     names = [value.name for value in interface.outputs]
     if out is None:
         return [None] * len(names)
@@ -123,8 +125,14 @@ def destinations(interface: Interface, shapes: Sequence[tuple[int, ...]], out: o
     return [checked.pop(name, None) for name in reversed(names)][::-1]
 
 
-def deliver(outputs: Sequence[Array], wanted: Sequence[Array | None]) -> list[Array]:
+def deliver(interface: Interface, outputs: Sequence[Array], wanted: Sequence[Array | None]) -> list[Array]:
     """The results of a run, copied to those destinations that the code could not write itself."""
+    for value, given, output in zip(interface.outputs, wanted, outputs, strict=True):
+        if given is not None and given.shape != output.shape:
+            raise PlanishError(
+                f"out[{value.name!r}] has shape {given.shape}, but the output has shape {output.shape}",
+                "its shape depends on the data, so leave it out of out=",
+            )
     for given, output in zip(wanted, outputs, strict=True):
         if given is not None and given is not output:
             given[...] = output
@@ -173,13 +181,14 @@ def _check_elements(value: Value, array: Array) -> None:
             )
 
 
-def _check_destination(value: Value, shape: tuple[int, ...], array: object) -> None:
-    subject, hint = f"out[{value.name!r}]", f"pass np.empty({shape}, '{value.dtype}')"
+def _check_destination(value: Value, shape: tuple[int, ...] | None, array: object) -> None:
+    subject = f"out[{value.name!r}]"
+    hint = None if shape is None else f"pass np.empty({shape}, '{value.dtype}')"
     if not isinstance(array, np.ndarray):
         raise PlanishError(f"{subject} must be a NumPy array, not {type(array).__name__}", hint)
     if array.dtype != value.dtype.numpy:
         raise PlanishError(f"{subject} has the type {array.dtype}, but the output is {value.dtype}", hint)
-    if array.shape != shape:
+    if shape is not None and array.shape != shape:
         raise PlanishError(f"{subject} has shape {array.shape}, but the output has shape {shape}", hint)
     if not array.flags.writeable:
         raise PlanishError(f"{subject} is read-only", hint)

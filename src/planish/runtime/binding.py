@@ -18,7 +18,7 @@ MAX_ELEMENTS = 1 << 48  # In one tensor, counting an empty axis as 1; it keeps t
 @dataclass(frozen=True)
 class CallPlan:
     sizes: tuple[int, ...]  # One for each of the interface's symbols.
-    output_shapes: tuple[tuple[int, ...], ...]
+    output_shapes: tuple[tuple[int, ...] | None, ...]  # None where only the run can tell.
     workspace_bytes: int
 
 
@@ -81,6 +81,8 @@ def plan_call(interface: Interface, sizes: Mapping[str, int], threads: int) -> C
     check_sizes(interface, sizes)
     for kind, values in (("input", interface.inputs), ("output", interface.outputs)):
         for value in values:
+            if interface.is_measured(*value.shape):
+                continue
             shape = concrete_shape(value, sizes)
             if min(shape, default=0) < 0:
                 cause = _blame(interface, frozenset().union(*map(symbols, value.shape)), sizes)
@@ -90,12 +92,17 @@ def plan_call(interface: Interface, sizes: Mapping[str, int], threads: int) -> C
                     f"{kind} {value.name!r} of shape {shape} is past the limit of 2**48 elements"
                 )
 
-    shapes = tuple(concrete_shape(value, sizes) for value in interface.outputs)
+    shapes = tuple(
+        None if interface.is_measured(*value.shape) else concrete_shape(value, sizes)
+        for value in interface.outputs
+    )
     workspace = max(
         0, evaluate(interface.arena_bytes, sizes) + threads * evaluate(interface.scratch_bytes, sizes)
     )
     outputs = sum(
-        math.prod(s) * value.dtype.bytes for s, value in zip(shapes, interface.outputs, strict=True)
+        math.prod(shape) * value.dtype.bytes
+        for shape, value in zip(shapes, interface.outputs, strict=True)
+        if shape is not None
     )
     require_room(workspace + outputs, f"a run with {_values(sizes)}" if sizes else "a run")
     return CallPlan(tuple(sizes[symbol.name] for symbol in interface.symbols), shapes, workspace)
@@ -103,6 +110,8 @@ def plan_call(interface: Interface, sizes: Mapping[str, int], threads: int) -> C
 
 def most_workspace(interface: Interface, threads: int) -> int | None:
     """A bound on the workspace of any call, if there is one."""
+    if interface.blocks:
+        return None
     most = interval(interface.arena_bytes)[1] + threads * interval(interface.scratch_bytes)[1]
     return None if most == math.inf else int(most)
 

@@ -67,4 +67,5 @@ class Context(ctypes.Structure):
 
 
 Clock = ctypes.CFUNCTYPE(ctypes.c_int64)
+Allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int32)
 Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.POINTER(Context))  # A call releases the GIL.

@@ -9,12 +9,14 @@ from __future__ import annotations
 import ctypes
 from array import array
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import NoReturn, Self
 
 from planish.errors import PlanishError
 from planish.ir.dtype import Array
+from planish.ir.tensor import Value
 from planish.runtime import arguments, context, memory
-from planish.runtime.binding import CallPlan, bind_sizes, plan_call
+from planish.runtime.binding import CallPlan, bind_sizes, concrete_shape, plan_call
+from planish.runtime.blocks import Blocks
 from planish.runtime.context import Status
 from planish.runtime.image import Image
 from planish.runtime.library import Library
@@ -33,6 +35,8 @@ class Executable:
         self._image = image
         self._library = Library(image.code)
         self._plans: dict[Shapes, CallPlan] = {}
+        self.size_names = [symbol.name for symbol in (*self.interface.symbols, *self.interface.measured)]
+        self.idle_blocks: list[Blocks] = []
 
         # The launcher uses these too. Addresses first.
         self.entry = self._library.address("planish_entry")
@@ -51,23 +55,9 @@ class Executable:
     def run(self, inputs: Sequence[Array], plan: CallPlan, out: object = None) -> list[Array]:
         """The outputs for prepared inputs, in the model's order."""
         wanted = arguments.destinations(self.interface, plan.output_shapes, out)
-        outputs, workspace = self.new_outputs(inputs, plan, wanted), self.take_workspace(plan.workspace_bytes)
-        try:
-            self.enter(self.new_context(inputs, outputs, plan, workspace))
-        finally:
-            self.idle_workspaces.append(workspace)
-        return arguments.deliver(outputs, wanted)
-
-    def new_outputs(
-        self, inputs: Sequence[Array], plan: CallPlan, wanted: Sequence[Array | None]
-    ) -> list[Array]:
-        """The arrays that the code is to write: those that the caller wants filled, where it can."""
-        return [
-            given
-            if given is not None and arguments.can_write_directly(given, inputs)
-            else memory.new_output(shape, value.dtype.numpy, f"output {value.name!r}")
-            for value, shape, given in zip(self.interface.outputs, plan.output_shapes, wanted, strict=True)
-        ]
+        with Run(self, inputs, plan, wanted) as run:
+            run.enter()
+            return arguments.deliver(self.interface, run.results(), wanted)
 
     def fail(self, code: int, where: int, value: int, limit: int) -> NoReturn:
         """Raise the error that the entry point reported."""
@@ -78,6 +68,9 @@ class Executable:
             )
         if code == Status.NO_MEMORY:
             raise memory.out_of_memory(value, "a tensor whose size depends on the data")
+        if code == Status.BAD_SIZE and 0 <= where < len(self.interface.checks):
+            check = self.interface.checks[where]
+            raise PlanishError(f"the model needs {check}, but has {value} and {limit}: {check.reason}")
         causes: dict[int, str] = {
             Status.BAD_CONTEXT: "it was built for another version of planish",
             Status.BAD_SIZE: f"the inputs' sizes fail its check number {where}",
@@ -92,7 +85,7 @@ class Executable:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
                 self.packed_plans.clear()
-            words = [plan.workspace_bytes, *(size for shape in plan.output_shapes for size in shape)]
+            words = [plan.workspace_bytes, *(size for shape in plan.output_shapes for size in shape or ())]
             self._plans[shapes] = plan
             self.packed_plans[array("q", plan.sizes).tobytes()] = array("q", words).tobytes()
         return plan
@@ -104,32 +97,15 @@ class Executable:
             return memory.allocate(nbytes, "the workspace")
         if len(workspace) >= nbytes:
             return workspace
-        # Pages cost nothing until they are used, so leave room for a sequence that keeps growing.
-        roomy = max(nbytes, min(len(workspace) * 3 // 2, nbytes + (256 << 20)))
+        roomy = memory.roomy(nbytes, len(workspace))  # For a sequence that keeps growing.
         del workspace
         return memory.allocate(roomy, "the workspace")
 
-    def new_context(
-        self, inputs: Sequence[Array], outputs: Sequence[Array], plan: CallPlan, workspace: Array
-    ) -> context.Context:
-        """It holds only addresses, so the caller must keep the arrays."""
-        return context.Context(
-            bytes=ctypes.sizeof(context.Context),
-            version=context.VERSION,
-            inputs=_addresses(inputs),
-            outputs=_addresses(outputs),
-            sizes=(ctypes.c_int64 * len(plan.sizes))(*plan.sizes),
-            weights=self.weights,
-            workspace=workspace.ctypes.data,
-            workspace_bytes=len(workspace),
-            parallel_for=self.parallel_for,
-            workers=self.threads,
-        )
-
-    def enter(self, call: context.Context) -> None:
-        code = context.Entry(self.entry)(call)
-        if code != Status.OK:
-            self.fail(code, call.error.where, call.error.value, call.error.limit)
+    def take_blocks(self) -> Blocks:
+        try:
+            return self.idle_blocks.pop()
+        except IndexError:
+            return Blocks()
 
     def _dispatch(self, number: int) -> str:
         if not 0 <= number < len(self.interface.kernels):
@@ -146,5 +122,76 @@ class Executable:
         return "check the inputs that hold indices" + (f" ({'; '.join(limits)})" if limits else "")
 
 
-def _addresses(arrays: Sequence[Array]) -> ctypes.Array[ctypes.c_void_p]:
-    return (ctypes.c_void_p * len(arrays))(*[item.ctypes.data for item in arrays])
+class Run:
+    """The memory and the context of one call. As a context manager, it hands the memory back for the next."""
+
+    def __init__(
+        self, executable: Executable, inputs: Sequence[Array], plan: CallPlan, wanted: Sequence[Array | None]
+    ) -> None:
+        self._executable, interface = executable, executable.interface
+        self.inputs = inputs
+        # What the code is to write: the arrays that the caller wants filled, where it can. None is for an
+        # output that the code asks the allocator for.
+        self.outputs = [
+            None if shape is None else _destination(value, shape, given, inputs)
+            for value, shape, given in zip(interface.outputs, plan.output_shapes, wanted, strict=True)
+        ]
+        self.workspace = executable.take_workspace(plan.workspace_bytes)
+        self.blocks = executable.take_blocks() if interface.measured or interface.blocks else None
+        self._sizes = (ctypes.c_int64 * (len(plan.sizes) + len(interface.measured)))(*plan.sizes)
+        self.context = context.Context(
+            bytes=ctypes.sizeof(context.Context),
+            version=context.VERSION,
+            inputs=_addresses(inputs),
+            outputs=_addresses(self.outputs),
+            sizes=self._sizes,
+            weights=executable.weights,
+            workspace=self.workspace.ctypes.data,
+            workspace_bytes=len(self.workspace),
+            parallel_for=executable.parallel_for,
+            workers=executable.threads,
+            allocate=None if self.blocks is None else self.blocks.address,
+        )
+
+    def enter(self) -> None:
+        code = context.Entry(self._executable.entry)(self.context)
+        if code != Status.OK:
+            if self.blocks is not None:
+                self.blocks.raise_refusal()
+            error = self.context.error
+            self._executable.fail(code, error.where, error.value, error.limit)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Each symbol's value. One that the run has not measured is zero."""
+        return dict(zip(self._executable.size_names, self._sizes[:], strict=True))
+
+    def results(self) -> list[Array]:
+        """The outputs, after `enter`."""
+        if self.blocks is not None and any(output is None for output in self.outputs):
+            sizes = self.sizes
+            for number, value in enumerate(self._executable.interface.outputs):
+                if self.outputs[number] is None:
+                    shape = tuple(max(length, 0) for length in concrete_shape(value, sizes))
+                    self.outputs[number] = self.blocks.take_output(number, shape, value.dtype.numpy)
+        return [output for output in self.outputs if output is not None]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        self._executable.idle_workspaces.append(self.workspace)
+        # After a failure the blocks may hold all the memory there is.
+        if self.blocks is not None and kind is None:
+            self.blocks.finish()
+            self._executable.idle_blocks.append(self.blocks)
+
+
+def _destination(value: Value, shape: tuple[int, ...], given: Array | None, inputs: Sequence[Array]) -> Array:
+    if given is not None and arguments.can_write_directly(given, inputs):
+        return given
+    return memory.new_output(shape, value.dtype.numpy, f"output {value.name!r}")
+
+
+def _addresses(arrays: Sequence[Array | None]) -> ctypes.Array[ctypes.c_void_p]:
+    return (ctypes.c_void_p * len(arrays))(*[None if item is None else item.ctypes.data for item in arrays])

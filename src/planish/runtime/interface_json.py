@@ -43,15 +43,23 @@ def encode(interface: Interface) -> dict[str, Any]:
     def tensor(value: Value) -> dict[str, Any]:
         return {"name": value.name, "dtype": value.dtype.value, "shape": [*map(size, value.shape)]}
 
+    def rule(item: Assumption) -> dict[str, Any]:
+        return {
+            "left": size(item.left),
+            "right": size(item.right),
+            "equal": item.equal,
+            "reason": item.reason,
+        }
+
     return {
         "sizes": table,
         "inputs": [*map(tensor, interface.inputs)],
         "outputs": [*map(tensor, interface.outputs)],
         "symbols": [*map(size, interface.symbols)],
-        "assumptions": [
-            {"left": size(item.left), "right": size(item.right), "equal": item.equal, "reason": item.reason}
-            for item in interface.assumptions
-        ],
+        "assumptions": [*map(rule, interface.assumptions)],
+        "measured": [*map(size, interface.measured)],
+        "checks": [*map(rule, interface.checks)],
+        "blocks": interface.blocks,
         "arena_bytes": size(interface.arena_bytes),
         "scratch_bytes": size(interface.scratch_bytes),
         "kernels": [{"name": k.name, "buffers": k.buffers, "origins": k.origins} for k in interface.kernels],
@@ -72,6 +80,11 @@ def decode(data: Any) -> Interface:
     def tensor(item: Any) -> Value:
         return Value(expect(item["name"], str), DType(item["dtype"]), tuple(map(size, item["shape"])))
 
+    def rule(item: Any) -> Assumption:
+        return Assumption(
+            size(item["left"]), size(item["right"]), bool(item["equal"]), expect(item["reason"], str)
+        )
+
     def names(items: Any) -> tuple[str, ...]:
         return tuple(expect(name, str) for name in items)
 
@@ -91,12 +104,10 @@ def decode(data: Any) -> Interface:
         inputs=tuple(map(tensor, data["inputs"])),
         outputs=tuple(map(tensor, data["outputs"])),
         symbols=tuple(expect(size(item), Symbol) for item in data["symbols"]),
-        assumptions=tuple(
-            Assumption(
-                size(item["left"]), size(item["right"]), bool(item["equal"]), expect(item["reason"], str)
-            )
-            for item in data["assumptions"]
-        ),
+        assumptions=tuple(map(rule, data["assumptions"])),
+        measured=tuple(expect(size(item), Symbol) for item in data["measured"]),
+        checks=tuple(map(rule, data["checks"])),
+        blocks=expect(data["blocks"], int),
         arena_bytes=size(data["arena_bytes"]),
         scratch_bytes=size(data["scratch_bytes"]),
         kernels=tuple(
@@ -122,6 +133,7 @@ def _verify(interface: Interface, sizes: list[Size]) -> None:
         raise ValueError("an input's dimension is neither a length nor a symbol")
     given = {size.name for size in dimensions if isinstance(size, Symbol)}
     used = {symbol.name for size in sizes for symbol in symbols(size)}
+    used -= {symbol.name for symbol in interface.measured}
     if not given == used == {symbol.name for symbol in interface.symbols}:
         raise ValueError("the symbols are not those of the inputs")
     if len(interface.costs) not in (0, len(interface.kernels)):

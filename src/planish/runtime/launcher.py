@@ -32,6 +32,8 @@ def new_launcher(executable: Executable) -> Launch:
     """A launcher that shares the executable's plans and workspaces, and keeps it alive."""
     interface = executable.interface
     tensors = (*interface.inputs, *interface.outputs)
+    if interface.measured or interface.blocks:
+        return decline
     create = _connect(executable.support)
     if create is None or len(tensors) + len(interface.symbols) > _MAX_TENSORS:
         return decline

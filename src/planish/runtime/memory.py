@@ -22,7 +22,7 @@ _ALIGN_OUTPUTS_FROM = 1 << 16  # As in launcher.c.
 def describe_bytes(count: int) -> str:
     for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
         if count >> power:
-            return f"{count / 2**power:,.1f} {unit}" if count < 2**80 else "an astronomical number of bytes"
+            return f"{count / 2**power:,.1f} {unit}" if count < 2**62 else "an astronomical number of bytes"
     return f"{count} bytes"
 
 
@@ -60,6 +60,21 @@ def new_output(shape: tuple[int, ...], dtype: np.dtype[Any], purpose: str) -> Ar
         return _aligned(np.empty(nbytes + ALIGNMENT, np.uint8), nbytes, ALIGNMENT).view(dtype).reshape(shape)
     except MemoryError:
         raise out_of_memory(nbytes, purpose) from None
+
+
+def new_block(nbytes: int, purpose: str, *, lasting: bool) -> Array:
+    """Aligned bytes, uninitialised. A large block that serves many runs is placed as a workspace is."""
+    if lasting and nbytes >= _HUGE_PAGES_FROM:
+        return allocate(nbytes, purpose)
+    try:
+        return _aligned(np.empty(nbytes + 2 * ALIGNMENT, np.uint8), max(nbytes, 1), ALIGNMENT)
+    except MemoryError:
+        raise out_of_memory(nbytes, purpose) from None
+
+
+def roomy(nbytes: int, before: int) -> int:
+    """What to allocate for a block that has outgrown `before` bytes. Pages cost nothing until they are used."""
+    return max(nbytes, min(before * 3 // 2, nbytes + (256 << 20), memory_bytes()))
 
 
 def place_weights(weights: Weights) -> Array:
