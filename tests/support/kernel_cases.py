@@ -84,7 +84,40 @@ def rows(g):
     g.expect("norm far from zero", g.add(ops.Normalize((1,), 1e-5), g.apply(Fn.ADD, g.given(3, 67), 100)))
     g.expect("rms norm", g.add(ops.Normalize((1, 2), 1e-5, False), g.given(N, 3, 7, dtype=F64)))
     g.expect("scan along", g.add(ops.CumSum(1), g.given(N, M, dtype=I64)))
+    g.expect("running product", g.add(ops.CumProd(1), g.given(N, 11)))
     g.expect("scan across", relu(g, g.add(ops.CumSum(0), g.given(101, 103))))
+
+
+def sorts(g):
+    def ties(generator, shape, symbols):
+        return generator.choice([-np.inf, -2.5, -0.0, 0.0, 1, 1.5, np.inf, np.nan, -np.nan], shape)
+
+    for dtype in (DType.F32, F64, DType.F16):
+        g.expect(f"{dtype} ties", g.add(ops.Sort(1, dtype is not F64), g.given(N, M, dtype=dtype, data=ties)))
+    for dtype in (BOOL, DType.I8, I64, DType.U64):
+        g.expect(f"{dtype} across", g.add(ops.Sort(0, dtype is I64), g.given(M, 3, dtype=dtype)))
+    g.expect("long", g.add(ops.Sort(0), g.given(10007)))
+    for count in (1, 5, 61):
+        g.expect(f"first {count}", g.add(ops.Sort(1, True, count), g.given(3, 2003)))
+    g.expect("first of many ties", g.add(ops.Sort(1, False, 40), g.given(2, 997, data=ties)))
+    g.expect("each better than the last", g.add(ops.Sort(0, True, 3), g.exactly(np.arange(-99, 99))))
+    g.expect("a third", g.add(ops.Sort(1, False, M // 3), g.given(2, M, 2)))
+
+
+def scatters(g):
+    for function in (None, Fn.ADD, Fn.MUL, Fn.MAX, Fn.MIN):
+        rows = g.add(ops.Scatter(function), g.given(7, M), g.positions(7, N, 1), g.given(N, M))
+        g.expect(f"rows, {function}", relu(g, rows))
+    counts = g.given(5, 5, dtype=I32), g.positions(5, M, 3, 2, dtype=I32), g.given(M, 3, dtype=I32)
+    g.expect("elements", g.add(ops.Scatter(Fn.ADD), *counts))
+    turned = g.apply(Fn.EXP, g.transpose(g.given(19, 3, 4), (2, 1, 0)))
+    g.expect("turned", relu(g, g.add(ops.Scatter(Fn.MAX), turned, g.positions(4, 5, 1), g.given(5, 3, 19))))
+    g.expect(
+        "after a product", g.add(ops.Scatter(), g.dense(g.given(3, 5), 9), g.positions(3, 1), g.given(9))
+    )
+    g.expect("many tasks", g.add(ops.Scatter(), g.given(3, 20011), g.positions(3, 4, 1), g.given(4, 20011)))
+    flags = g.given(1, 9, dtype=BOOL), g.positions(1, 2, 1), g.given(2, 9, dtype=BOOL)
+    g.expect("flags", g.add(ops.Scatter(Fn.MAX), *flags))
 
 
 def long_sums(g):
@@ -234,7 +267,7 @@ class Family:
 FAMILIES = {
     build.__name__: Family(build)
     for build in (
-        *(movement, gathers, rows, long_sums, products, large_products, symbolic_products),
+        *(movement, gathers, rows, sorts, scatters, long_sums, products, large_products, symbolic_products),
         *(convolutions, grouped_convolutions, wide_convolutions, symbolic_convolutions),
         *(windows, separable_blocks, attention, masked_attention, recurrences),
     )

@@ -98,6 +98,12 @@ class Printer:
                 return [
                     self._vector_access("store", each.value.type, f"&{element}, {value}", each.count) + ";"
                 ]
+            case loop.Order():
+                routine = f"pl_order_{dialect.suffix(Type(each.keys.dtype))}"
+                numbers = ", ".join(
+                    map(self.size, (each.length, each.count, each.room, int(each.descending)))
+                )
+                return [f"{routine}({each.keys.name}, {each.order.name}, {numbers});"]
             case loop.Prefetch():
                 level = "near" if each.near else "far"
                 offset = self.size(each.offset * each.memory.dtype.bytes)

@@ -129,13 +129,38 @@ class Recurrence:
 
 @dataclass(frozen=True)
 class Scan:
-    """The running sum of the operand along one of the stage's axes."""
+    """The running sum or product of the operand along one of the stage's axes."""
 
     along: Symbol
+    function: Fn
     result: Slot
 
 
-Anchor: TypeAlias = Map | Rows | Contraction | Window | Attention | Recurrence | Scan
+@dataclass(frozen=True)
+class Ranking:
+    """Sorts the operand along `source`. The result is the position of the element that comes `along`-th."""
+
+    along: Symbol
+    source: Symbol
+    descending: bool
+    result: Slot
+
+
+@dataclass(frozen=True)
+class Updates:
+    """Changes slices of a tensor that an earlier stage stored, once for `each` point, in order.
+
+    The operands are positions and updates. The position at each `part` is the value of one of the stage's
+    leading axes, so the stage's only store runs just there, and it must store the result as it is.
+    """
+
+    each: Axes
+    part: Symbol
+    function: Fn | None  # Combines the stored element with the update, which otherwise replaces it.
+    result: Slot
+
+
+Anchor: TypeAlias = Map | Rows | Contraction | Window | Attention | Recurrence | Scan | Ranking | Updates
 
 
 @dataclass(frozen=True)
@@ -172,6 +197,7 @@ class Stage:
 class Kernel:
     stage: Stage
     origins: tuple[str, ...]  # The source model's nodes.
+    section: int = 0  # How many controls come before it.
 
 
 def axes_for(shape: Sequence[Size], prefix: str = "i") -> Axes:

@@ -127,6 +127,21 @@ class Write:
 
 
 @dataclass(frozen=True)
+class Order:
+    """Write at the start of `order` the positions of the first `count` of `length` keys, in a stable sort.
+
+    Both memories are scratch. `order` has four elements for each of `room` candidates, more than `count`.
+    """
+
+    keys: Memory  # Of float32, float64, int64 or uint64.
+    length: Size
+    order: Memory
+    count: Size
+    room: Size
+    descending: bool
+
+
+@dataclass(frozen=True)
 class Prefetch:
     """A hint. The offset may lie outside the memory."""
 
@@ -165,7 +180,7 @@ class If:
 
 
 Statement: TypeAlias = (
-    Declare | Assign | DeclareIndex | CheckIndex | Write | Prefetch | FreeRegisters | Once | For | If
+    Declare | Assign | DeclareIndex | CheckIndex | Write | Order | Prefetch | FreeRegisters | Once | For | If
 )
 Block: TypeAlias = tuple[Statement, ...]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from planish.errors import InvalidIR
 from planish.ir import loop
 from planish.ir import size as sizes
+from planish.ir.dtype import DType
 from planish.ir.loop import Block, Function, Memory, Term, Type, Variable
 from planish.ir.size import Size, Symbol
 
@@ -52,6 +53,12 @@ def _lines(block: Block) -> list[str]:
                 lines.append(f"{each.symbol} = checked({_term(each.position)}, {each.extent})")
             case loop.Write():
                 lines.append(f"{_place(each.memory, each.offset, each.count)} = {_term(each.value)}")
+            case loop.Order():
+                keys, way = (
+                    f"{each.keys.name}[:{each.length}]",
+                    "descending" if each.descending else "ascending",
+                )
+                lines.append(f"{each.order.name}[:{each.count}] = {way} order of {keys}")
             case loop.Prefetch():
                 lines.append(f"prefetch {_place(each.memory, each.offset)}")
             case loop.FreeRegisters():
@@ -132,6 +139,10 @@ class _Verifier:
                     self.term(scope, each.value)
                     self.access(scope, each.memory, each.value.type)
                     self.indices(scope, each.offset, each.count)
+                case loop.Order():
+                    self.access(scope, each.keys, Type(each.keys.dtype))
+                    self.access(scope, each.order, Type(DType.I64))
+                    self.indices(scope, each.length, each.count, each.room)
                 case loop.Prefetch():
                     self.access(scope, each.memory, Type(each.memory.dtype))
                     self.indices(scope, each.offset)

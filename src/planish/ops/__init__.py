@@ -8,9 +8,10 @@ from planish.ops.indexing import Gather, GatherElements, GatherND
 from planish.ops.interpreter import evaluate_graph
 from planish.ops.linear import Conv, MatMul
 from planish.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from planish.ops.ordering import Scatter, Sort
 from planish.ops.pooling import Pool
 from planish.ops.recurrent import Lstm
-from planish.ops.reductions import ArgReduce, CumSum, Normalize, Reduce, Softmax
+from planish.ops.reductions import ArgReduce, CumProd, CumSum, Normalize, Reduce, Softmax
 from planish.ops.sources import Constant, Iota, Sizes
 from planish.ops.windows import Sliding
 
@@ -22,6 +23,7 @@ __all__ = [
     "Concat",
     "Constant",
     "Conv",
+    "CumProd",
     "CumSum",
     "Elementwise",
     "Gather",
@@ -39,10 +41,12 @@ __all__ = [
     "Pool",
     "Reduce",
     "Reshape",
+    "Scatter",
     "Sizes",
     "Slice",
     "Sliding",
     "Softmax",
+    "Sort",
     "Transpose",
     "evaluate_graph",
 ]

@@ -19,11 +19,11 @@ from planish.ir.tensor import TensorType, Value
 from planish.ops.base import MapOp, require, require_axes
 
 
-def _require_positions(value: Value) -> None:
+def require_positions(value: Value) -> None:
     require(value.dtype.is_signed_integer, f"indices must be signed integers, not {value.dtype}")
 
 
-def _checked(positions: Array, extent: int) -> Array:
+def checked_positions(positions: Array, extent: int) -> Array:
     outside = positions[(positions < -extent) | (positions >= extent)]
     if outside.size:
         raise PlanishError(f"index {outside[0]} is outside an axis of length {extent}")
@@ -44,14 +44,17 @@ class Gather(MapOp):
     def result(self, inputs: Sequence[Value]) -> TensorType:
         table, positions = inputs
         require_axes(table, [self.axis])
-        _require_positions(positions)
+        require_positions(positions)
         return TensorType(
             table.dtype, table.shape[: self.axis] + positions.shape + table.shape[self.axis + 1 :]
         )
 
     def compute(self, inputs: Sequence[Array], symbols: Mapping[str, int]) -> Array:
         table, positions = inputs
-        index: tuple[Any, ...] = *[slice(None)] * self.axis, _checked(positions, table.shape[self.axis])
+        index: tuple[Any, ...] = (
+            *[slice(None)] * self.axis,
+            checked_positions(positions, table.shape[self.axis]),
+        )
         return np.asarray(table[index])
 
     def element(self, inputs: Sequence[Value], output: Value, index: Axes) -> Expr:
@@ -70,7 +73,7 @@ class GatherElements(MapOp):
     def result(self, inputs: Sequence[Value]) -> TensorType:
         table, positions = inputs
         require_axes(table, [self.axis])
-        _require_positions(positions)
+        require_positions(positions)
         fits = table.rank == positions.rank and not any(
             axis != self.axis and sizes.at_most(table.shape[axis] + 1, extent)
             for axis, extent in enumerate(positions.shape)
@@ -81,7 +84,7 @@ class GatherElements(MapOp):
     def compute(self, inputs: Sequence[Array], symbols: Mapping[str, int]) -> Array:
         table, positions = inputs
         index: list[Array] = list(np.indices(positions.shape, sparse=True))
-        index[self.axis] = _checked(positions, table.shape[self.axis])
+        index[self.axis] = checked_positions(positions, table.shape[self.axis])
         return np.asarray(table[tuple(index)])
 
     def element(self, inputs: Sequence[Value], output: Value, index: Axes) -> Expr:
@@ -99,7 +102,7 @@ class GatherND(MapOp):
 
     def result(self, inputs: Sequence[Value]) -> TensorType:
         table, positions = inputs
-        _require_positions(positions)
+        require_positions(positions)
         shared, width = self.batch_axes, positions.shape[-1] if positions.rank else 0
         fits = isinstance(width, int) and 1 <= width <= table.rank - shared and 0 <= shared < positions.rank
         fits = fits and table.shape[:shared] == positions.shape[:shared]
@@ -111,7 +114,7 @@ class GatherND(MapOp):
         table, positions = inputs
         index: list[Array] = list(np.indices(positions.shape[:-1], sparse=True))[: self.batch_axes]
         for number in range(positions.shape[-1]):
-            index.append(_checked(positions[..., number], table.shape[len(index)]))
+            index.append(checked_positions(positions[..., number], table.shape[len(index)]))
         return np.asarray(table[tuple(index)])
 
     def element(self, inputs: Sequence[Value], output: Value, index: Axes) -> Expr:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -170,6 +171,7 @@ class Normalize(SingleOp):
 class CumSum(SingleOp):
     """Each element becomes the sum of those up to and including it."""
 
+    function: ClassVar[Fn] = Fn.ADD
     axis: int
 
     def result(self, inputs: Sequence[Value]) -> TensorType:
@@ -177,8 +179,17 @@ class CumSum(SingleOp):
         return TensorType(accumulating_dtype(inputs), inputs[0].shape)
 
     def compute(self, inputs: Sequence[Array], symbols: Mapping[str, int]) -> Array:
-        return np.cumsum(inputs[0], self.axis, inputs[0].dtype)
+        with np.errstate(all="ignore"):
+            return REDUCERS[self.function].accumulate(inputs[0], self.axis, inputs[0].dtype)
 
     def lower(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> tuple[Stage, ...]:
         axes, result = axes_for(inputs[0].shape), result_slot(inputs[0].dtype)
-        return one_stage(Scan(axes[self.axis], result), [operand(inputs[0], axes)], outputs[0], result)
+        anchor = Scan(axes[self.axis], self.function, result)
+        return one_stage(anchor, [operand(inputs[0], axes)], outputs[0], result)
+
+
+@dataclass(frozen=True)
+class CumProd(CumSum):
+    """The same with products."""
+
+    function: ClassVar[Fn] = Fn.MUL

@@ -6,7 +6,19 @@ from collections.abc import Sequence
 
 from planish.ir import loop
 from planish.ir import size as sizes
-from planish.ir.kernel import Attention, Axes, Contraction, Map, Recurrence, Rows, Scan, Stage, Window
+from planish.ir.kernel import (
+    Attention,
+    Axes,
+    Contraction,
+    Map,
+    Ranking,
+    Recurrence,
+    Rows,
+    Scan,
+    Stage,
+    Updates,
+    Window,
+)
 from planish.ir.size import Symbol
 from planish.ir.tensor import Value
 from planish.schedules.attention import AttentionTemplate
@@ -14,10 +26,12 @@ from planish.schedules.contraction import ContractionTemplate
 from planish.schedules.emitter import Emitter
 from planish.schedules.maps import MapTemplate
 from planish.schedules.pruning import without_unused
+from planish.schedules.ranking import RankingTemplate
 from planish.schedules.recurrence import RecurrenceTemplate
 from planish.schedules.rows import RowsTemplate
 from planish.schedules.scan import ScanTemplate
 from planish.schedules.template import Machine, Staging, Template, is_contiguous, main_load
+from planish.schedules.updates import UpdatesTemplate
 from planish.schedules.window import WindowTemplate
 from planish.schedules.winograd import WinogradTemplate
 
@@ -28,7 +42,7 @@ def axis_order(stage: Stage) -> Axes:
     """The order, outermost first, in which the stage would like its results to lie in memory."""
     axes = stage.axes
     match stage.anchor:
-        case Contraction() | Recurrence():
+        case Contraction() | Recurrence() | Ranking() | Updates():
             return axes
         case Window():
             return axes[0], *axes[2:], axes[1]
@@ -62,6 +76,10 @@ def choose_template(stage: Stage, machine: Machine, constant: Sequence[bool]) ->
             return RecurrenceTemplate.default(stage, machine)
         case Scan():
             return ScanTemplate()
+        case Ranking():
+            return RankingTemplate()
+        case Updates():
+            return UpdatesTemplate()
 
 
 def schedule(
