@@ -1,5 +1,7 @@
 """The errors that Planish raises on purpose."""
 
+from collections.abc import Iterable
+
 
 class PlanishError(Exception):
     """Something about a model, an input, an option or this machine stops the work.
@@ -18,3 +20,19 @@ class InvalidIR(PlanishError):
 
     A front end reports it as a fault of the model. Anywhere else it is a fault of the compiler.
     """
+
+
+class NeedsInputs(PlanishError):
+    """The model can be compiled only once more is known about the inputs in `names`."""
+
+    def __init__(self, names: Iterable[str], message: str = "", hint: str | None = None) -> None:
+        self.names = tuple(names)
+        super().__init__(message or f"more must be known about {', '.join(map(repr, self.names))}", hint)
+
+
+class NeedsValues(NeedsInputs):
+    """The values of these small inputs decide a rank, an axis or an operator's geometry."""
+
+
+class NeedsShapes(NeedsInputs):
+    """The model does not say how many axes these inputs have."""

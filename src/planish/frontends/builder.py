@@ -7,22 +7,21 @@ Kernels trust every shape. So whatever a type rule needs and the algebra cannot 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from planish import ops
-from planish.errors import InvalidIR
-from planish.frontends import folding
-from planish.frontends.dimensions import Dimensions, differ, never_holds
+from planish.errors import InvalidIR, NeedsValues, PlanishError
+from planish.frontends import folding, tracing
+from planish.frontends.dimensions import LARGEST_BOUND, Dimensions, differ, never_holds
 from planish.ir import size as sizes
 from planish.ir.dtype import Array, DType
 from planish.ir.expression import Fn
 from planish.ir.graph import Graph, Node, Op
-from planish.ir.size import Shape, Size, Symbolic
+from planish.ir.size import Shape, Size, Symbol, Symbolic
 from planish.ir.tensor import Assumption, Value
-
-_SMALL = 64  # The most elements that a tensor of sizes may have.
 
 
 class ModelBuilder(ops.GraphBuilder):
@@ -35,6 +34,9 @@ class ModelBuilder(ops.GraphBuilder):
         self._constants: dict[Value, Array | None] = {}  # None until somebody asks for the elements.
         self._symbolic: dict[Value, Array] = {}  # Arrays of `folding.Element`.
         self._labels: dict[Value, str] = {}
+        self._measured: dict[tracing.Unknown, Size] = {}
+        self._symbol_names = (name for n in itertools.count(1) if (name := f"size{n}") not in dimensions)
+        self.definers: dict[Symbol, Value] = {}  # A result of the node that gives each symbol its value.
         for value in dimensions.inputs():
             self._labels[self.input(value.name, value.dtype, value.shape)] = value.name
 
@@ -42,12 +44,13 @@ class ModelBuilder(ops.GraphBuilder):
 
     def add_all(self, op: Op, *inputs: Value) -> tuple[Value, ...]:
         outputs = super().add_all(op, *inputs)
+        self.definers.update((symbol, outputs[0]) for symbol in op.defines)
         known = all(value in self._constants or value in self._symbolic for value in inputs)
         if not known or not _is_static(op, outputs):
             return outputs
         if all(value in self._constants for value in inputs):
             self._constants.update(dict.fromkeys(outputs, op.array if isinstance(op, ops.Constant) else None))
-        elif len(outputs) == 1 and all(sizes.at_most(value.count, _SMALL) for value in (*inputs, *outputs)):
+        elif len(outputs) == 1 and all(map(tracing.is_small, (*inputs, *outputs))):
             arrays = [self._symbolic[x] if x in self._symbolic else self._evaluate(x) for x in inputs]
             folded = folding.fold(op, inputs, arrays, outputs[0].dtype)
             if folded is not None and not outputs[0].dtype.is_float:
@@ -103,6 +106,70 @@ class ModelBuilder(ops.GraphBuilder):
                 results = map(np.asarray, node.op.evaluate(ready, {}))
                 self._constants.update(zip(node.outputs, results, strict=True))
         return array
+
+    # Sizes that come from data.
+
+    def symbol(self, low: int = 0, high: Size | None = None) -> Symbol:
+        """A new symbol, for an op to define or bind."""
+        return Symbol(next(self._symbol_names), low, high)
+
+    def measure(
+        self, value: Value, low: int = 0, high: Size | None = None, need: str = "needs a size"
+    ) -> Size:
+        """The one element of an integer tensor. Outside `low..high` it fails the run.
+
+        Without `high`, a size that comes from data may be up to `LARGEST_BOUND`.
+        """
+        return self.measure_all(self.reshape(value, ()), low, high, need)[0]
+
+    def measure_all(
+        self, value: Value, low: int = 0, high: Size | None = None, need: str = "needs sizes"
+    ) -> list[Size]:
+        """Likewise each element of a tensor of fixed shape. Those that are known stay known."""
+        found = []
+        for element in tracing.elements(self, self.cast(value, DType.I64)):
+            size = (
+                self._measure(element, low, high, need) if isinstance(element, tracing.Unknown) else element
+            )
+            self.assume_at_most(low, size, need)
+            if high is not None:
+                self.assume_at_most(size, high, need)
+            found.append(size)
+        return found
+
+    def partly_known(self, value: Value) -> list[Size | None]:
+        """The elements of an integer tensor of fixed shape, with None for each that comes from data."""
+        return [None if isinstance(x, tracing.Unknown) else x for x in tracing.elements(self, value)]
+
+    def element(self, value: Value, position: int) -> Value:
+        """One element as a scalar, by its row-major position."""
+        if value.count != 1:
+            value = self.take(self.reshape(value, [value.count]), 0, position, 1)
+        return self.reshape(value, ())
+
+    def _measure(self, element: tracing.Unknown, low: int, high: Size | None, need: str) -> Size:
+        earlier = self._measured.get(element)
+        if earlier is not None and sizes.at_most(low, earlier):
+            return earlier
+        high = LARGEST_BOUND if high is None else high
+        least = tracing.lower_bound(self, element.value)
+        if low < least and sizes.at_most(int(least), high):
+            low = int(least)
+        symbol = self.symbol(low, high)
+        scalar = self.cast(self.element(element.value, element.position), DType.I64)
+        self.add(ops.Measure(symbol, f"{self.subject} {need}"), scalar)
+        self._measured.setdefault(element, symbol)
+        return low if low == high else symbol
+
+    def undecided(self, complaint: str, *values: Value) -> PlanishError:
+        """The error for values that must be known when compiling, and are not."""
+        if names := tracing.deciding_inputs(self, *values):
+            listed = ", ".join(map(repr, names))
+            return NeedsValues(names, complaint, f"it follows from {listed}; make that an initializer")
+        return PlanishError(
+            complaint,
+            "make it an initializer or, if it comes from a symbolic size, pin that with shapes= or dims=",
+        )
 
     # Assumptions. Each `need` continues a sentence about the node, such as "needs its window to fit".
 
@@ -241,7 +308,7 @@ class ModelBuilder(ops.GraphBuilder):
         renamed = {value: Value(name, value.dtype, value.shape) for value, name in self._labels.items()}
         needed, nodes = set(outputs.values()), []
         for node in reversed(graph.nodes):
-            if not needed.isdisjoint(node.outputs):
+            if node.op.defines or not needed.isdisjoint(node.outputs):
                 needed.update(node.inputs)
                 reads, writes = (
                     tuple(renamed.get(x, x) for x in part) for part in (node.inputs, node.outputs)
@@ -261,6 +328,8 @@ def _complexity(size: Size) -> int:
 
 def _is_static(op: Op, outputs: Sequence[Value]) -> bool:
     """Whether the op can be evaluated without the symbols' values."""
+    if op.defines or op.bodies:
+        return False
     involved = [extent for value in outputs for extent in value.shape]
     match op:
         case ops.Slice():

@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from planish.errors import PlanishError
+from planish.errors import NeedsShapes, PlanishError
 from planish.ir import size as sizes
 from planish.ir.dtype import DType
 from planish.ir.size import Size, Symbol
 from planish.ir.tensor import Assumption, Value
 
 Bounds: TypeAlias = int | tuple[int, int | None]
+Shapes: TypeAlias = Mapping[str, Sequence[int | None]]  # None leaves an extent as the model has it.
 
 LARGEST_BOUND = 2**31 - 1  # A bound past this says nothing: models write such numbers to mean "no end".
 
@@ -50,19 +51,21 @@ def never_holds(left: Size, right: Size, equal: bool) -> bool:
 class Dimensions:
     """The range of each symbol, and which symbols are one. `revision` grows with each fact learned."""
 
-    def __init__(
-        self, inputs: Sequence[DeclaredInput], shapes: Mapping[str, Sequence[int]], dims: Mapping[str, Bounds]
-    ) -> None:
+    def __init__(self, inputs: Sequence[DeclaredInput], shapes: Shapes, dims: Mapping[str, Bounds]) -> None:
         self.revision = 0
+        _require_known("shapes", "input", shapes, {declared.name: None for declared in inputs})
+        inputs = _ranked(inputs, shapes)
         names = (n for declared in inputs for n in declared.shape or () if isinstance(n, str))
         self._ranges = {name: _Range() for name in names}
         self._order = {name: number for number, name in enumerate(self._ranges)}
         self._merged: dict[str, str] = {}
         _require_known("dims", "symbolic size", dims, self._ranges)
-        _require_known("shapes", "input", shapes, {declared.name: None for declared in inputs})
         sources = {name: f"dims gives {bounds}" for name, bounds in dims.items()}
         self._ranges.update((name, _checked_range(name, bounds)) for name, bounds in dims.items())
         self._inputs = [(x, self._pinned(x, shapes.get(x.name), sources)) for x in inputs]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._ranges
 
     def inputs(self) -> list[Value]:
         """The inputs, with all that is known so far."""
@@ -86,6 +89,8 @@ class Dimensions:
         """Take from an assumption whatever ranges and shared symbols can express."""
         difference = assumption.left - assumption.right
         involved = sorted(sizes.symbols(difference), key=lambda symbol: symbol.name)
+        if any(symbol.name not in self for symbol in involved):  # One that is measured during a run.
+            return
         if len(involved) == 1:
             self._bound(involved[0], assumption)
         elif len(involved) == 2 and assumption.equal:
@@ -95,22 +100,14 @@ class Dimensions:
                 self._merge(first.name, second.name)
 
     def _pinned(
-        self, declared: DeclaredInput, given: Sequence[int] | None, sources: dict[str, str]
+        self, declared: DeclaredInput, given: Sequence[int | None] | None, sources: dict[str, str]
     ) -> tuple[int | str, ...]:
         name = declared.name
+        assert declared.shape is not None
         if given is None:
-            if declared.shape is None:
-                raise PlanishError(
-                    f"the model does not say how many axes input {name!r} has",
-                    f"give its shape, as in shapes={{{name!r}: (1, 3, 224, 224)}} or --shape",
-                )
             return declared.shape
-        if isinstance(given, str) or not isinstance(given, Iterable) or not all(map(_is_count, given)):
-            raise PlanishError(f"the shape of {name!r} must be whole numbers from 0 up, not {given!r}")
-        shape = tuple(map(int, given))
-        if declared.shape is None:
-            return shape
-        pairs = list(zip(declared.shape, shape, strict=False))
+        shape = _checked_shape(name, given)
+        pairs = [(a, b) for a, b in zip(declared.shape, shape, strict=False) if b is not None]
         if len(shape) != len(declared.shape) or any(isinstance(a, int) and a != b for a, b in pairs):
             takes = ", ".join(map(str, declared.shape))
             raise PlanishError(
@@ -125,7 +122,7 @@ class Dimensions:
                     )
                 self._ranges[symbol] = _Range(extent, extent)
                 sources[symbol] = f"the shape of {name!r} makes it {extent}"
-        return shape
+        return declared.shape
 
     def _root(self, name: str) -> str:
         trail = []
@@ -184,6 +181,41 @@ class Dimensions:
         if other.high < known.high:
             known.high, known.why_high = other.high, other.why_high
             self.revision += 1
+
+
+def _checked_shape(name: str, given: Sequence[int | None]) -> tuple[int | None, ...]:
+    is_list = isinstance(given, Iterable) and not isinstance(given, str)
+    if not is_list or not all(extent is None or _is_count(extent) for extent in given):
+        raise PlanishError(f"the shape of {name!r} must be whole numbers from 0 up, not {given!r}")
+    return tuple(None if extent is None else int(extent) for extent in given)
+
+
+def _ranked(inputs: Sequence[DeclaredInput], shapes: Shapes) -> list[DeclaredInput]:
+    """An input that the model gives no rank takes that of its given shape."""
+    if missing := [x.name for x in inputs if x.shape is None and shapes.get(x.name) is None]:
+        raise NeedsShapes(
+            missing,
+            f"the model does not say how many axes input {missing[0]!r} has",
+            f"give its shape, as in shapes={{{missing[0]!r}: (1, 3, 224, 224)}} or --shape",
+        )
+    taken = {extent for declared in inputs for extent in declared.shape or ()}
+    ranked = []
+    for declared in inputs:
+        shape = declared.shape
+        if shape is None:
+            given = enumerate(_checked_shape(declared.name, shapes[declared.name]))
+            shape = tuple(axis_name(declared.name, axis, taken) if n is None else n for axis, n in given)
+        ranked.append(DeclaredInput(declared.name, declared.dtype, shape))
+    return ranked
+
+
+def axis_name(tensor: str, axis: int, taken: set[int | str]) -> str:
+    """A name for a size that has none, which joins those taken."""
+    name = f"{tensor}_{axis}"
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name
 
 
 def _longest(limit: int, holds: Callable[[int], bool]) -> int:

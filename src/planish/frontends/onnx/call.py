@@ -11,7 +11,8 @@ from onnx.defs import OpSchema
 
 from planish.errors import PlanishError
 from planish.frontends.builder import ModelBuilder
-from planish.ir.dtype import Array
+from planish.frontends.dimensions import LARGEST_BOUND
+from planish.ir.dtype import Array, DType
 from planish.ir.size import Size
 from planish.ir.tensor import Value
 from planish.ops.base import require
@@ -93,16 +94,35 @@ class Call:
             raise self._unknown(number, "a constant")
         return array
 
-    def sizes(self, number: int) -> list[Size]:
-        """An input that must follow from constants and shapes."""
-        found = self.context.builder.known_sizes(self._short(number))
-        if found is None:
-            raise self._unknown(number, "whole numbers that follow from constants and shapes")
-        return found
+    def vector(self, number: int) -> Value:
+        """An input of whole numbers, whose count must be known, as int64 along one axis."""
+        g, value = self.context.builder, self._short(number)
+        if not isinstance(value.count, int):
+            raise self._unknown(number, "a list of fixed length")
+        if value.dtype.is_float and g.known_sizes(value) is None:
+            raise self._unknown(number, "whole numbers")
+        return g.cast(g.reshape(value, [value.count]), DType.I64)
 
-    def size(self, number: int) -> Size:
-        self.scalar(number)
-        return self.sizes(number)[0]
+    def sizes(self, number: int, low: int | None = None, high: Size | None = None) -> list[Size]:
+        """An input's elements, which must lie within the bounds given. Those from data are measured."""
+        g = self.context.builder
+        found = g.known_sizes(self._short(number))
+        if found is not None and low is None and high is None:
+            return found
+        least = -LARGEST_BOUND if low is None else low
+        return g.measure_all(self.vector(number), least, high, self._bounded(number, low, high))
+
+    def size(self, number: int, low: int | None = None, high: Size | None = None) -> Size:
+        """Likewise one number. A float that comes from data is truncated."""
+        g, value = self.context.builder, self.scalar(number)
+        if g.known_array(value) is not None or g.known_sizes(value) is not None:
+            return self.sizes(number, low, high)[0]
+        least = -LARGEST_BOUND if low is None else low
+        return g.measure(value, least, high, self._bounded(number, low, high))
+
+    def _bounded(self, number: int, low: int | None, high: Size | None) -> str:
+        limits = [f"at {word} {n}" for word, n in (("least", low), ("most", high)) if n is not None]
+        return f"needs {self._describe(number)} to be {' and '.join(limits) or 'within 32 bits'}"
 
     def listed(self, name: str, number: int) -> list[int] | None:
         """Integers that older opsets give as an attribute and newer ones as a constant input."""
@@ -122,10 +142,8 @@ class Call:
         return f"its input {formals[min(number, len(formals) - 1)].name!r}"
 
     def _unknown(self, number: int, wanted: str) -> PlanishError:
-        return PlanishError(
-            f"{self._describe(number)} must be known when compiling, as {wanted}",
-            "make it an initializer or, if it comes from a symbolic size, pin that with shapes= or dims=",
-        )
+        complaint = f"{self._describe(number)} must be known when compiling, as {wanted}"
+        return self.context.builder.undecided(complaint, self.input(number))
 
     def wants(self, number: int) -> bool:
         return number < len(self.results) and bool(self.results[number])

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 from onnx import (
     AttributeProto,
     FunctionProto,
@@ -21,9 +22,9 @@ from onnx import (
     defs,
 )
 
-from planish.errors import PlanishError
+from planish.errors import NeedsInputs, PlanishError
 from planish.frontends.builder import ModelBuilder
-from planish.frontends.dimensions import Bounds, Dimensions
+from planish.frontends.dimensions import Bounds, Dimensions, Shapes
 from planish.frontends.onnx.call import Call
 from planish.frontends.onnx.functions import standard_body
 from planish.frontends.onnx.loading import load_model, subgraphs
@@ -41,37 +42,46 @@ _PASSES = 6  # What the last one learns about sizes stays a plain assumption.
 
 def import_onnx(
     source: str | os.PathLike[str] | ModelProto,
-    shapes: Mapping[str, Sequence[int]],
+    shapes: Shapes,
     dims: Mapping[str, Bounds],
+    values: Mapping[str, Array],
 ) -> Graph:
     if isinstance(source, ModelProto):
-        return _import(_Model(source, None), shapes, dims)
+        return _import(_Model(source, None), shapes, dims, values)
     path = Path(os.fsdecode(source))
     proto = load_model(path)
     try:
-        return _import(_Model(proto, path), shapes, dims)
+        return _import(_Model(proto, path), shapes, dims, values)
     except PlanishError as error:
-        raise PlanishError(f"{path}: {error.message}", error.hint) from error.__cause__
+        raise _located(error, str(path)) from error.__cause__
 
 
-def _import(model: _Model, shapes: Mapping[str, Sequence[int]], dims: Mapping[str, Bounds]) -> Graph:
+def _located(error: PlanishError, where: str) -> PlanishError:
+    message = f"{where}: {error.message}"
+    if isinstance(error, NeedsInputs):
+        return type(error)(error.names, message, error.hint)
+    return PlanishError(message, error.hint)
+
+
+def _import(model: _Model, shapes: Shapes, dims: Mapping[str, Bounds], values: Mapping[str, Array]) -> Graph:
     """Convert the model again for as long as that teaches something about its sizes."""
     model.require_supported(model.proto.graph.node, model.opset)
+    shapes = {**shapes, **{name: np.shape(array) for name, array in values.items()}}
     dimensions = Dimensions(declared_inputs(model.proto.graph), shapes, dims)
     for _ in range(_PASSES - 1):
         revision = dimensions.revision
         try:
-            graph = _convert(model, dimensions)
+            graph = _convert(model, dimensions, values)
         except PlanishError:
             if dimensions.revision == revision:  # Else simpler sizes may get further.
                 raise
         else:
             if dimensions.revision == revision:
                 return graph
-    return _convert(model, dimensions)
+    return _convert(model, dimensions, values)
 
 
-def _convert(model: _Model, dimensions: Dimensions) -> Graph:
+def _convert(model: _Model, dimensions: Dimensions, values: Mapping[str, Array]) -> Graph:
     graph = model.proto.graph
     constants = initializers(graph)
     names = [*constants, *(x.name for x in graph.input), *(x for node in graph.node for x in node.output)]
@@ -79,6 +89,9 @@ def _convert(model: _Model, dimensions: Dimensions) -> Graph:
         raise PlanishError("a tensor's name is not valid UTF-8; the file is damaged")
     builder = ModelBuilder(dimensions, names)
     scope = _Scope(model, builder, model.opset, stored=constants, values={x.name: x for x in builder.inputs})
+    for x in builder.inputs:
+        if x.name in values:
+            scope.values[x.name] = builder.constant(np.array(values[x.name]), x.dtype)
     scope.run(graph.node)
     outputs = {info.name: scope.lookup(info.name) for info in graph.output}
     return builder.finish(outputs, [info.name for info in graph.input if info.name in constants])
@@ -185,7 +198,7 @@ class _Scope:
                 if isinstance(error, _TooDeepError) and self.depth:
                     raise
                 where = f"{node.op_type} in its body" if self.in_function else subject
-                raise PlanishError(f"{where}: {error.message}", error.hint) from error.__cause__
+                raise _located(error, where) from error.__cause__
             except (ValueError, IndexError, ArithmeticError, MemoryError) as error:
                 raise PlanishError(f"{subject}: its inputs and attributes do not fit ({error})") from error
         builder.origins, builder.subject = around

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto
 
 from planish.errors import PlanishError
-from planish.frontends.dimensions import DeclaredInput
+from planish.frontends.dimensions import DeclaredInput, axis_name
 from planish.frontends.onnx.loading import subgraphs
 from planish.frontends.onnx.tensors import element_type
 
@@ -45,11 +45,7 @@ def declared_inputs(graph: GraphProto) -> list[DeclaredInput]:
             elif dim.dim_param not in _NAMELESS:
                 shape.append(str(dim.dim_param))
             else:
-                name = f"{info.name}_{axis}"
-                while name in taken:
-                    name += "_"
-                taken.add(name)
-                shape.append(name)
+                shape.append(axis_name(info.name, axis, taken))
         dtype = element_type(tensor.elem_type, f"input {info.name!r}")
         found[info.name] = DeclaredInput(info.name, dtype, tuple(shape) if tensor.HasField("shape") else None)
     return list(found.values())
