@@ -54,8 +54,12 @@ class Compilation:
     def fusion(self) -> Fusion:
         graph = self.optimised
         self.step("fusing kernels")
-        fusion = fuse(graph, Limits.of(self.options.max_fused_ops, self.options.target, bool(graph.symbols)))
-        verify_kernels(fusion.kernels, (*graph.inputs, *fusion.constants), graph.symbols)
+        has_scalars = bool(graph.symbols or graph.measured)
+        fusion = fuse(graph, Limits.of(self.options.max_fused_ops, self.options.target, has_scalars))
+        passed_on = fusion.pinned if fusion.controls else ()  # A loop's state may start out empty.
+        verify_kernels(
+            fusion.kernels, (*graph.inputs, *fusion.constants, *passed_on), graph.symbols + fusion.measured
+        )
         return fusion
 
     @cached_property
@@ -64,7 +68,7 @@ class Compilation:
         self.step("scheduling loops")
         machine = Machine(options.target, options.fast_algorithms)
         laid = lay_out(fusion, graph.inputs, machine)
-        plan = assemble(graph, fusion.outputs, laid, machine, reuse=not options.keep_intermediates)
+        plan = assemble(graph, fusion, laid, machine, reuse=not options.keep_intermediates)
         for function in plan.functions:
             verify_function(function)
         verify_plan(plan, options.target.max_buffers)

@@ -59,7 +59,7 @@ def unknown_length():
         (lambda nodes: nodes[:-1], "used before it is defined"),
         (lambda nodes: nodes + nodes[-1:], "defined twice"),
         (lambda nodes: (*nodes[:-1], retyped(nodes[-1])), "transpose does not give the type"),
-        (lambda nodes: (*nodes, unknown_length()), "no input gives the sizes"),
+        (lambda nodes: (*nodes, unknown_length()), "nothing gives the sizes"),
     ],
 )
 def test_the_verifier_says_what_is_wrong(damage, complaint):

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 from planish.errors import InvalidIR
 from planish.ir import loop
 from planish.ir import size as sizes
+from planish.ir.control import Assign, Check
 from planish.ir.layout import Layout
 from planish.ir.loop import Function
 from planish.ir.program import Weights
@@ -21,6 +24,7 @@ class Storage(enum.StrEnum):
     OUTPUT = enum.auto()
     WEIGHTS = enum.auto()
     ARENA = enum.auto()
+    DYNAMIC = enum.auto()  # A block allocated during the run, since the data decides its size.
 
 
 @dataclass(frozen=True)
@@ -28,11 +32,16 @@ class Buffer:
     value: Value  # What it holds.
     layout: Layout
     storage: Storage
-    place: Size  # An input's or output's number; else the offset in bytes.
+    place: Size  # The number of an input, an output or a block; else the offset in bytes.
 
     @property
     def bytes(self) -> Size:
         return sizes.product(self.layout.stored_shape(self.value.shape)) * self.value.dtype.bytes
+
+    def depends_on(self, symbols: Set[Symbol]) -> bool:
+        """Whether its memory must wait for one of these sizes."""
+        extents = self.value.shape if self.storage is Storage.OUTPUT else (self.bytes,)
+        return any(not symbols.isdisjoint(sizes.symbols(extent)) for extent in extents)
 
 
 @dataclass(frozen=True)
@@ -57,11 +66,42 @@ class Dispatch:
 
 
 @dataclass(frozen=True)
-class Check:
-    assumption: Assumption
+class ReadSize:
+    symbol: Symbol
+    buffer: Buffer  # An int64 scalar.
 
 
-Step: TypeAlias = Check | Dispatch
+@dataclass(frozen=True)
+class Allocate:
+    """Make a buffer's block large enough. If it is already, its contents stay."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Branch:
+    conditions: tuple[Size, ...]  # `then` runs if none is negative.
+    then: tuple[Step, ...]
+    otherwise: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Repeat:
+    conditions: tuple[Size, ...]  # The steps run for as long as none is negative.
+    steps: tuple[Step, ...]
+
+
+Step: TypeAlias = Check | Dispatch | ReadSize | Assign | Allocate | Branch | Repeat
+
+
+def every_step(steps: Sequence[Step]) -> list[Step]:
+    """Nested ones too, in the order written."""
+    found: list[Step] = []
+    for step in steps:
+        found.append(step)
+        if isinstance(step, Branch | Repeat):
+            found += every_step(step.then + step.otherwise if isinstance(step, Branch) else step.steps)
+    return found
 
 
 @dataclass(frozen=True)
@@ -71,12 +111,20 @@ class Plan:
     symbols: tuple[Symbol, ...]
     steps: tuple[Step, ...]
     arena_bytes: Size
-    scratch_bytes: Size  # For each worker, after the arena.
+    scratch_bytes: Size  # For each worker, after the arena. Scratch that the data sizes is allocated instead.
     weights: Weights
+    assumptions: tuple[Assumption, ...] = ()  # Those of the checks that a caller can make beforehand.
+    measured: tuple[Symbol, ...] = ()  # The symbols that steps set.
+    blocks: int = 0
+
+    @cached_property
+    def dispatches(self) -> tuple[Dispatch, ...]:
+        """In the order written. One in a branch or a loop runs any number of times."""
+        return tuple(step for step in every_step(self.steps) if isinstance(step, Dispatch))
 
     @property
-    def dispatches(self) -> tuple[Dispatch, ...]:
-        return tuple(step for step in self.steps if isinstance(step, Dispatch))
+    def checks(self) -> tuple[Assumption, ...]:
+        return tuple(step.assumption for step in every_step(self.steps) if isinstance(step, Check))
 
     @property
     def functions(self) -> tuple[Function, ...]:
@@ -84,22 +132,38 @@ class Plan:
 
 
 def format_plan(plan: Plan) -> str:
-    lines = [f"weights {plan.weights.nbytes}, arena {plan.arena_bytes}, scratch {plan.scratch_bytes} bytes"]
-    for step in plan.steps:
-        if isinstance(step, Check):
-            lines.append(f"check {step.assumption}")
-            continue
-        tasks = step.resolved(step.function.task.extent)
-        lines.append(
-            f"dispatch {step.function.name}, {tasks} task(s)  # {', '.join(map(repr, step.origins))}"
-        )
-        for number, binding in enumerate(step.bindings):
-            buffer = binding.buffer
-            place = f"{buffer.storage} {buffer.place}" + f" + {binding.offset} elements" * bool(
-                binding.offset
-            )
-            lines.append(f"  {number}: {buffer.value.name!r} {buffer.value.type} as {buffer.layout}, {place}")
-    return "\n".join(lines)
+    heading = f"weights {plan.weights.nbytes}, arena {plan.arena_bytes}, scratch {plan.scratch_bytes} bytes"
+    return "\n".join([heading, *(line for step in plan.steps for line in _lines(step))])
+
+
+def _lines(step: Step) -> list[str]:
+    def nested(word: str, conditions: Sequence[Size], steps: Sequence[Step]) -> list[str]:
+        heading = " ".join([word, " and ".join(f"{condition} >= 0" for condition in conditions)]).strip()
+        return [f"{heading}:", *("  " + line for each in steps for line in _lines(each))]
+
+    match step:
+        case Check():
+            return [f"check {step.assumption}"]
+        case ReadSize():
+            return [f"read {step.symbol} from {step.buffer.value.name!r}"]
+        case Assign():
+            return [f"set {step.symbol} to {step.size}"]
+        case Allocate(buffer):
+            return [f"allocate {buffer.bytes} bytes for {buffer.value.name!r}"]
+        case Branch():
+            return nested("if", step.conditions, step.then) + nested("else", (), step.otherwise)
+        case Repeat():
+            return nested("while", step.conditions, step.steps)
+        case Dispatch():
+            tasks = step.resolved(step.function.task.extent)
+            lines = [
+                f"dispatch {step.function.name}, {tasks} task(s)  # {', '.join(map(repr, step.origins))}"
+            ]
+            for number, binding in enumerate(step.bindings):
+                buffer, offset = binding.buffer, f" + {binding.offset} elements" * bool(binding.offset)
+                held = f"{buffer.value.name!r} {buffer.value.type} as {buffer.layout}"
+                lines.append(f"  {number}: {held}, {buffer.storage} {buffer.place}{offset}")
+            return lines
 
 
 def verify_plan(plan: Plan, max_buffers: int | None = None) -> None:

@@ -1,7 +1,7 @@
 """Control flow, and sizes that come from data.
 
-A body is a graph of its own. It gets the outer tensors that it needs as its last inputs, and may use every symbol
-that is known outside it.
+A body is a graph of its own. It gets the outer tensors that it needs as its last inputs, and may use every
+symbol that is known outside it.
 """
 
 from __future__ import annotations
@@ -120,10 +120,10 @@ class If(Op):
 class Loop(Op):
     """Runs a body while a condition holds, at most `trips` times, with `index` counting from zero.
 
-    The inputs are the first condition, the first values of the `carried` tensors, and the body's other inputs.
-    The body takes all but the condition. It gives the next condition, the next carried values, and any further
-    results, whose shapes may not change. The op gives the number of trips made, the last carried values, and each
-    further result stacked along a first axis of `trips`; rows past the trips made are zero.
+    The inputs are the first condition, the first values of the `carried` tensors, and the body's other
+    inputs. The body takes all but the condition. It gives the next condition, the next carried values, and
+    any further results, whose shapes may not change. The op gives the number of trips made, the last carried
+    values, and each further result stacked along a first axis of `trips`; rows past the trips made are zero.
 
     Where a carried tensor's extent changes, the body's input has a symbol of its own there, listed in `free`.
     After the loop that symbol is the last value's extent. `trips` is not negative, and a loop with no stacked

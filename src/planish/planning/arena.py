@@ -24,7 +24,7 @@ def place(lifetimes: Mapping[str, Lifetime]) -> tuple[dict[str, Size], Size]:
     """Each block's offset, and the arena's size. Both are right for every value of the symbols."""
     fixed = {name: life for name, life in lifetimes.items() if isinstance(life.bytes, int)}
     offsets, end = _place_fixed(fixed)
-    slots, slot_bytes = _share_slots({name: life for name, life in lifetimes.items() if name not in fixed})
+    slots, slot_bytes = share_slots({name: life for name, life in lifetimes.items() if name not in fixed})
     starts: list[Size] = [end]
     for size in slot_bytes:
         starts.append(starts[-1] + sizes.round_up(size, ALIGNMENT))
@@ -51,7 +51,7 @@ def _place_fixed(lifetimes: Mapping[str, Lifetime]) -> tuple[dict[str, int], int
     return offsets, end
 
 
-def _share_slots(lifetimes: Mapping[str, Lifetime]) -> tuple[dict[str, int], list[Size]]:
+def share_slots(lifetimes: Mapping[str, Lifetime]) -> tuple[dict[str, int], list[Size]]:
     """Blocks of symbolic size take turns in slots, each as large as its largest block."""
     chosen: dict[str, int] = {}
     members: list[dict[Size, None]] = []

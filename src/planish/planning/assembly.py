@@ -1,106 +1,89 @@
-"""Put a plan together: schedule each distinct kernel once, then place the weights and the arena."""
+"""Put a plan together: schedule each distinct kernel once, and nest the steps."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
-
+from planish.ir import control
 from planish.ir import size as sizes
-from planish.ir.dtype import Array
+from planish.ir.control import Check
 from planish.ir.graph import Graph
 from planish.ir.kernel import Stage
 from planish.ir.loop import Function
-from planish.ir.plan import Binding, Buffer, Check, Dispatch, Plan, Step, Storage
-from planish.ir.program import ALIGNMENT, Weights
-from planish.ir.size import Size
+from planish.ir.plan import Allocate, Binding, Branch, Buffer, Dispatch, Plan, ReadSize, Repeat, Step
 from planish.ir.tensor import Assumption, Value
 from planish.planning import arena
-from planish.planning.binding import Bound, bind, replaceable
+from planish.planning.binding import bind
+from planish.planning.fusion import Fusion
 from planish.planning.layouts import LaidOut
+from planish.planning.memory import in_order, plan_memory
 from planish.schedules import Machine, Template, schedule
 
 
-def assemble(graph: Graph, outputs: Sequence[Value], laid: LaidOut, machine: Machine, *, reuse: bool) -> Plan:
-    """Without `reuse`, every intermediate tensor is still intact after a run."""
-    places: dict[str, tuple[Storage, Size]] = {}
-    places.update((value.name, (Storage.INPUT, number)) for number, value in enumerate(graph.inputs))
-    places.update((value.name, (Storage.OUTPUT, number)) for number, value in enumerate(outputs))
-    weights = _place_weights(laid, places)
-    bounds, arena_bytes = _place_intermediates(laid, places, reuse)
+def assemble(graph: Graph, fusion: Fusion, laid: LaidOut, machine: Machine, *, reuse: bool) -> Plan:
+    memory = plan_memory(graph.inputs, fusion, laid, reuse=reuse)
+    symbols, measured = (*graph.symbols, *fusion.measured), set(fusion.measured)
+    functions: dict[tuple[Stage, Template], Function] = {}
 
     def buffer(name: str) -> Buffer:
         placement = laid.placements[name]
-        return Buffer(placement.value, placement.layout, *places[name])
+        return Buffer(placement.value, placement.layout, *memory.places[name])
 
-    functions: dict[tuple[Stage, Template], Function] = {}
-    steps: list[Step] = [Check(assumption) for assumption in _assumptions(graph)]
-    for (kernel, template), bound in zip(laid.kernels, bounds, strict=True):
+    def dispatch(number: int) -> list[Step]:
+        kernel, template = laid.kernels[number]
+        bound = bind(kernel.stage, memory.replaced[number])
         key = bound.stage, template
         if key not in functions:
             name = f"{template.name}_{len(functions)}"
-            functions[key] = schedule(name, bound.stage, template, bound.parameters, graph.symbols, machine)
+            functions[key] = schedule(name, bound.stage, template, bound.parameters, symbols, machine)
         bindings = tuple(Binding(buffer(name), offset) for name, offset in bound.arguments)
         results = tuple(buffer(tensor.name) for tensor in kernel.stage.writes)
-        steps.append(Dispatch(functions[key], bindings, functions[key].scalars, results, kernel.origins))
+        late = [Allocate(result) for result in results if result.depends_on(measured)]
+        return [*late, Dispatch(functions[key], bindings, functions[key].scalars, results, kernel.origins)]
+
+    early = tuple(item for item in graph.assumptions if item.symbols <= set(graph.symbols))
+    blocks: list[list[Step]] = [[Check(assumption) for assumption in (*early, *_ranges(graph))]]
+    opened: list[tuple[control.Begin, int]] = []  # With the number of blocks outside it.
+    for step in in_order([kernel for kernel, _ in laid.kernels], fusion.controls):
+        match step:
+            case int():
+                blocks[-1] += dispatch(step)
+            case control.Read():
+                blocks[-1].append(ReadSize(step.symbol, buffer(step.tensor.name)))
+            case control.Begin():
+                opened.append((step, len(blocks)))
+                blocks.append([])
+            case control.Else():
+                blocks.append([])
+            case control.End():
+                begin, depth = opened.pop()
+                bodies, blocks = [*map(tuple, blocks[depth:])], blocks[:depth]
+                nested = (
+                    Repeat(begin.conditions, bodies[0])
+                    if begin.repeats
+                    else Branch(begin.conditions, *bodies)
+                )
+                blocks[-1].append(nested)
+            case _:
+                blocks[-1].append(step)
+    scratch = [function.scratch_bytes for function in functions.values()]
     return Plan(
-        graph.inputs,
-        tuple(Value(name, value.dtype, value.shape) for name, value in graph.outputs),
-        graph.symbols,
-        tuple(steps),
-        arena_bytes,
-        arena.largest([function.scratch_bytes for function in functions.values()]),
-        weights,
+        inputs=graph.inputs,
+        outputs=tuple(Value(name, value.dtype, value.shape) for name, value in graph.outputs),
+        symbols=graph.symbols,
+        steps=tuple(blocks[0]),
+        arena_bytes=memory.arena_bytes,
+        scratch_bytes=arena.largest([size for size in scratch if measured.isdisjoint(sizes.symbols(size))]),
+        weights=memory.weights,
+        assumptions=early,
+        measured=fusion.measured,
+        blocks=memory.blocks,
     )
 
 
-def _assumptions(graph: Graph) -> list[Assumption]:
-    """The model's own, and the symbols' ranges, which the generated code relies on just as much."""
+def _ranges(graph: Graph) -> list[Assumption]:
+    """The generated code relies on the symbols' ranges just as much as on the model's assumptions."""
     ranges = []
     for symbol in graph.symbols:
         ranges.append(Assumption(symbol.low, symbol, False, "it was compiled for no smaller size"))
         if symbol.high is not None:
             ranges.append(Assumption(symbol, symbol.high, False, "it was compiled for no larger size"))
-    return [*graph.assumptions, *ranges]
-
-
-def _place_weights(laid: LaidOut, places: dict[str, tuple[Storage, Size]]) -> Weights:
-    """In order of first use, so that prefetching past one kernel's weights brings in the next's."""
-    pieces: list[tuple[int, Array]] = []
-    end = 0
-    for kernel, _ in laid.kernels:
-        for tensor in sorted(kernel.stage.reads, key=lambda tensor: sizes.typical(tensor.count)):
-            array = laid.placements[tensor.name].array
-            if array is not None and tensor.name not in places:
-                places[tensor.name] = Storage.WEIGHTS, end
-                pieces.append((end, array))
-                end += -(-array.nbytes // ALIGNMENT) * ALIGNMENT
-    return Weights(end, tuple(pieces))
-
-
-def _place_intermediates(
-    laid: LaidOut, places: dict[str, tuple[Storage, Size]], reuse: bool
-) -> tuple[list[Bound], Size]:
-    stages = [kernel.stage for kernel, _ in laid.kernels]
-    reads = [[tensor for tensor in stage.reads if tensor.name not in places] for stage in stages]
-    last_use = {tensor: number for number, tensors in enumerate(reads) for tensor in tensors}
-    writers = Counter(tensor for stage in stages for tensor in stage.writes)
-    lifetimes: dict[str, arena.Lifetime] = {}
-    blocks: dict[str, str] = {}  # The block that each tensor lives in, named after its first.
-    bounds = []
-    for number, stage in enumerate(stages):
-        results = [tensor for tensor in stage.writes if tensor.name not in places]
-        replaced = None
-        if reuse and results and writers[results[0]] == 1:
-            replaced = replaceable(stage, [tensor for tensor in reads[number] if last_use[tensor] == number])
-        bounds.append(bind(stage, replaced))
-        for tensor in reads[number] + results:
-            shares = replaced is not None and tensor in results
-            block = blocks.setdefault(
-                tensor.name, blocks[replaced.name] if replaced and shares else tensor.name
-            )
-            first = lifetimes[block].first if block in lifetimes else number
-            last = number if reuse else len(stages)
-            lifetimes[block] = arena.Lifetime(tensor.count * tensor.dtype.bytes, first, last)
-    offsets, total = arena.place(lifetimes)
-    places.update((name, (Storage.ARENA, offsets[block])) for name, block in blocks.items())
-    return bounds, total
+    return ranges

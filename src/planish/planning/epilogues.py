@@ -9,7 +9,7 @@ The map must read each element of `t` exactly once, so that its own index follow
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from planish.ir import expression as ex
@@ -24,31 +24,41 @@ from planish.planning.limits import Limits
 from planish.planning.preferences import layout_following
 from planish.schedules import axis_order
 
+ACROSS_CONTROL = "a branch or a loop begins or ends before it is read"
+
 
 def fuse_epilogues(
-    counted: Sequence[tuple[Kernel, int]], outputs: set[Value], limits: Limits, declined: dict[Value, str]
+    counted: Sequence[tuple[Kernel, int]],
+    region: Sequence[int],
+    pinned: set[Value],
+    limits: Limits,
+    declined: dict[Value, str],
 ) -> tuple[Kernel, ...]:
     """Also drops the stores that nothing reads. Each kernel comes with its number of ops."""
+    writers = Counter(tensor for kernel, _ in counted for tensor in kernel.stage.writes)
     kept: dict[int, Kernel] = {}
     readers: defaultdict[Value, set[int]] = defaultdict(set)
     for place in reversed(range(len(counted))):
         kernel, ops = counted[place]
-        stores = tuple(s for s in kernel.stage.stores if s.tensor in outputs or readers[s.tensor])
+        stores = tuple(s for s in kernel.stage.stores if s.tensor in pinned or readers[s.tensor])
         if not stores:
             continue
-        kernel = Kernel(dataclasses.replace(kernel.stage, stores=stores), kernel.origins)
+        kernel = dataclasses.replace(kernel, stage=dataclasses.replace(kernel.stage, stores=stores))
         tensor = stores[0].tensor
-        if not isinstance(kernel.stage.anchor, Map) and tensor not in outputs:
+        if not isinstance(kernel.stage.anchor, Map) and tensor not in pinned:
             # The result takes the map's place, since the map may read what is computed between the two.
             later = min(readers[tensor])
-            merged = _merge(kernel.stage, [kept[reader].stage for reader in readers[tensor]])
-            if isinstance(merged, str):
+            if writers[tensor] > 1:
+                declined[tensor] = "it is stored piece by piece"
+            elif region[kept[later].section] != region[kernel.section]:
+                declined[tensor] = ACROSS_CONTROL
+            elif isinstance(merged := _merge(kernel.stage, [kept[x].stage for x in readers[tensor]]), str):
                 declined[tensor] = merged
             elif reason := limits.exceeded(ops + counted[later][1], len({*merged.reads, *merged.writes})):
                 declined[tensor] = reason
             else:
-                place = later
-                kernel = Kernel(merged, tuple(dict.fromkeys(kernel.origins + kept[later].origins)))
+                origins = tuple(dict.fromkeys(kernel.origins + kept[later].origins))
+                place, kernel = later, Kernel(merged, origins, kept[later].section)
         kept[place] = kernel
         for source in kernel.stage.reads:
             readers[source].add(place)

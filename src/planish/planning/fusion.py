@@ -6,29 +6,26 @@ Maps are substituted into their readers' loads here; `epilogues` then moves what
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from planish.ir import expression as ex
 from planish.ir import size as sizes
-from planish.ir.dtype import Array
+from planish.ir.control import regions
 from planish.ir.expression import Expr, Load
 from planish.ir.graph import Graph
-from planish.ir.kernel import Axes, Kernel, Map, Stage, Store, axes_for, extents
+from planish.ir.kernel import Axes, Kernel, Map, Stage, Store, extents
 from planish.ir.tensor import Value
-from planish.ops import Constant
-from planish.planning.epilogues import fuse_epilogues
+from planish.planning.epilogues import ACROSS_CONTROL, fuse_epilogues
 from planish.planning.limits import Limits
+from planish.planning.lowering import Lowered, lower
 
 # Substituting reshapes and transposes into each other can double an index each time.
 _HEAVIEST_INDEX = 200
 
 
 @dataclass(frozen=True)
-class Fusion:
-    kernels: tuple[Kernel, ...]
-    constants: Mapping[Value, Array]
-    outputs: tuple[Value, ...]  # One tensor for each of the graph's outputs, all stored by kernels.
+class Fusion(Lowered):
     declined: Mapping[Value, str]  # Why each tensor between two kernels reaches memory.
 
 
@@ -37,6 +34,7 @@ class _Draft:
     """A kernel, and the definitions of the loads that are to be substituted into it."""
 
     stage: Stage
+    section: int
     origins: list[tuple[str, ...]]  # Of each op in it, last first.
     tensors: set[Value]
     definitions: dict[Expr, Expr] = field(default_factory=dict)
@@ -50,55 +48,15 @@ class _Read:
 
 
 def fuse(graph: Graph, limits: Limits) -> Fusion:
-    constants = {node.outputs[0]: node.op.array for node in graph.nodes if isinstance(node.op, Constant)}
-    lowered, outputs = _lower(graph, constants)
-    declined = dict.fromkeys(outputs, "it is an output of the model")
-    kernels = _fuse_loads(lowered, limits, declined)
-    return Fusion(fuse_epilogues(kernels, set(outputs), limits, declined), constants, outputs, declined)
-
-
-def _lower(graph: Graph, constants: Mapping[Value, Array]) -> tuple[list[Kernel], tuple[Value, ...]]:
-    """A kernel for each stage of each node, and a copy for each output that has no storage of its own."""
-    kernels = [
-        Kernel(stage, node.origins)
-        for node in graph.nodes
-        for stage in node.op.lower(node.inputs, node.outputs)
-    ]
-    unclaimed = {tensor for kernel in kernels for tensor in kernel.stage.writes}
-    names = {value.name for value in (*graph.inputs, *constants, *unclaimed)}
-    outputs = []
-    for name, value in graph.outputs:
-        if value in unclaimed:
-            unclaimed.remove(value)
-            outputs.append(value)
-            continue
-        while name in names:
-            name += "'"
-        names.add(name)
-        outputs.append(Value(name, value.dtype, value.shape))
-        axes = axes_for(value.shape)
-        kernels.append(Kernel(Stage(Map(), axes, (), (Store(outputs[-1], axes, ex.load(value, axes)),)), ()))
-
-    def shrink_constant(node: Expr) -> Expr:
-        if isinstance(node, Load) and node.tensor.count == 0:
-            return ex.literal(0, node.dtype)  # Never reached, and nothing stores the tensor.
-        if not isinstance(node, Load) or node.tensor not in constants:
-            return node
-        array = constants[node.tensor]
-        index = tuple(0 if step == 0 else at for at, step in zip(node.index, array.strides, strict=True))
-        if all(n == 1 or step == 0 for n, step in zip(array.shape, array.strides, strict=True)):
-            return ex.literal(array[(0,) * array.ndim], node.dtype)
-        return ex.load(node.tensor, index)
-
-    return [
-        Kernel(kernel.stage.rewritten(lambda value: ex.rewrite(value, shrink_constant)), kernel.origins)
-        for kernel in kernels
-        if 0 not in extents(kernel.stage.axes)
-    ], tuple(outputs)
+    lowered = lower(graph)
+    declined, region = dict(lowered.pinned), regions(lowered.controls)
+    counted = _fuse_loads(lowered.kernels, region, limits, declined)
+    kernels = fuse_epilogues(counted, region, set(lowered.pinned), limits, declined)
+    return Fusion(**vars(lowered) | {"kernels": kernels, "declined": declined})
 
 
 def _fuse_loads(
-    kernels: list[Kernel], limits: Limits, declined: dict[Value, str]
+    kernels: Sequence[Kernel], region: Sequence[int], limits: Limits, declined: dict[Value, str]
 ) -> list[tuple[Kernel, int]]:
     """Go backwards, so that a tensor's readers are known when it is decided. Also counts kernels' ops."""
     writers = Counter(tensor for kernel in kernels for tensor in kernel.stage.writes)
@@ -117,6 +75,8 @@ def _fuse_loads(
             store, readers = stage.stores[0], list(reads[tensor])
             if writers[tensor] > 1 or extents(stage.axes) != tensor.shape:
                 declined[tensor] = "it is stored piece by piece"
+            elif any(region[read.draft.section] != region[kernel.section] for read in readers):
+                declined[tensor] = ACROSS_CONTROL
             elif reason := _repeats_work(store, readers, tensor in after_anchor):
                 declined[tensor] = reason
             else:
@@ -134,7 +94,7 @@ def _fuse_loads(
                     for draft in dict.fromkeys(read.draft for read in readers):
                         draft.origins.append(kernel.origins)
                     continue
-        drafts.append(_Draft(stage, [kernel.origins], set(stage.writes)))
+        drafts.append(_Draft(stage, kernel.section, [kernel.origins], set(stage.writes)))
         for operand in stage.operands:
             note(drafts[-1], operand.value, operand.axes)
         for store in stage.stores:
@@ -183,4 +143,4 @@ def _finish(draft: _Draft) -> Kernel:
     for load, body in reversed(draft.definitions.items()):
         expanded[load] = ex.replace(body, expanded)
     origins = tuple(dict.fromkeys(name for group in reversed(draft.origins) for name in group))
-    return Kernel(draft.stage.rewritten(lambda value: ex.replace(value, expanded)), origins)
+    return Kernel(draft.stage.rewritten(lambda value: ex.replace(value, expanded)), origins, draft.section)

@@ -20,15 +20,22 @@ def describe(plan: Plan, graph: Graph) -> Interface:
         inputs=plan.inputs,
         outputs=plan.outputs,
         symbols=plan.symbols,
-        assumptions=graph.assumptions,
+        assumptions=plan.assumptions,
         arena_bytes=plan.arena_bytes,
         scratch_bytes=plan.scratch_bytes,
         kernels=kernels,
         index_limits=_index_limits(graph),
         constant_inputs=graph.constant_inputs,
+        measured=plan.measured,
+        blocks=plan.blocks + any(_is_late(f.scratch_bytes, plan) for f in plan.functions),
+        checks=plan.checks,
         costs=_costs(plan),
         arena=_arena(plan),
     )
+
+
+def _is_late(size: Size, plan: Plan) -> bool:
+    return not sizes.symbols(size).isdisjoint(plan.measured)
 
 
 def _costs(plan: Plan) -> tuple[KernelCost, ...]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from planish.ir import expression as ex
 from planish.ir import size as sizes
+from planish.ir.control import regions
 from planish.ir.dtype import Array
 from planish.ir.expression import Expr, Load
 from planish.ir.kernel import Axes, Kernel, Map, Operand, Stage, Store, axes_for
@@ -32,6 +33,10 @@ class Placement:
     layout: Layout
     array: Array | None = None  # A constant's elements, as stored.
 
+    @property
+    def bytes(self) -> Size:
+        return sizes.product(self.layout.stored_shape(self.value.shape)) * self.value.dtype.bytes
+
 
 @dataclass(frozen=True)
 class LaidOut:
@@ -40,7 +45,7 @@ class LaidOut:
 
 
 def lay_out(fusion: Fusion, inputs: Sequence[Value], machine: Machine) -> LaidOut:
-    planner = _Planner(fusion, machine, (*inputs, *fusion.outputs))
+    planner = _Planner(fusion, machine, (*inputs, *fusion.pinned))
     for kernel in fusion.kernels:
         planner.add(kernel)
     return LaidOut(tuple(planner.kernels), planner.placements)
@@ -52,7 +57,8 @@ class _Planner:
         self.machine = machine
         self.placements = {value.name: Placement(value, Layout.row_major(value.rank)) for value in public}
         self.kernels: list[tuple[Kernel, Template]] = []
-        self.staged: dict[tuple[Axes, Expr, Staging], Operand] = {}
+        self.staged: dict[tuple[Axes, Expr, Staging, int | None], Operand] = {}
+        self.region = regions(fusion.controls)
         self.names = {x.name for kernel in fusion.kernels for x in kernel.stage.reads + kernel.stage.writes}
         self.names.update(self.placements)
 
@@ -73,17 +79,16 @@ class _Planner:
         ready = list(stage.operands)
         for number, staging in template.stagings(stage).items():
             operand = stage.operands[number]
-            key = operand.axes, operand.value, staging
+            # What a kernel stages may never have run, or be out of date, beyond its own straight-line code.
+            region = self.region[kernel.section] if arrays[number] is None else None
+            key = operand.axes, operand.value, staging, region
             if key not in self.staged:
-                self.staged[key] = self._stage(operand, staging, arrays[number], kernel.origins)
+                self.staged[key] = self._stage(operand, staging, arrays[number], kernel)
             ready[number] = dataclasses.replace(self.staged[key], index=operand.index)
-        self.kernels.append(
-            (Kernel(dataclasses.replace(stage, operands=tuple(ready)), kernel.origins), template)
-        )
+        stage = dataclasses.replace(stage, operands=tuple(ready))
+        self.kernels.append((dataclasses.replace(kernel, stage=stage), template))
 
-    def _stage(
-        self, operand: Operand, staging: Staging, array: Array | None, origins: tuple[str, ...]
-    ) -> Operand:
+    def _stage(self, operand: Operand, staging: Staging, array: Array | None, reader: Kernel) -> Operand:
         used = ex.symbols_of(operand.value)
         if staging.transforms:
             assert array is not None
@@ -105,7 +110,9 @@ class _Planner:
         if array is None:
             axes = tuple(operand.axes[number] for number in layout.order if kept[number])
             stage = Stage(Map(), axes, (), (Store(tensor, offset, operand.value),))
-            self.kernels.append((Kernel(stage, origins), choose_template(stage, self.machine, [])))
+            self.kernels.append(
+                (dataclasses.replace(reader, stage=stage), choose_template(stage, self.machine, []))
+            )
         return Operand(operand.axes, Load(tensor, offset, tensor.dtype), operand.index)
 
     def _at(self, value: Value, index: Sequence[Size]) -> tuple[Value, tuple[Size]]:

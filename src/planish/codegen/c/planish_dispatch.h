@@ -30,9 +30,32 @@ static inline int pl_prepare(planish_context *context, pl_call *call, int64_t ar
     const int64_t needed = arena_bytes + (context->parallel_for ? context->workers : 1) * scratch_bytes;
     if (context->workspace_bytes < needed)
         return !pl_fail(context, PLANISH_SMALL_WORKSPACE, 0, context->workspace_bytes, needed);
-    call->scratch = (char *)((uintptr_t)context->workspace + (uintptr_t)arena_bytes);
-    call->scratch_bytes = scratch_bytes;
+    call->scratch = call->usual_scratch = (char *)((uintptr_t)context->workspace + (uintptr_t)arena_bytes);
+    call->scratch_bytes = call->usual_scratch_bytes = scratch_bytes;
     call->error = &context->error;
+    return 1;
+}
+
+/* Makes a block at least `bytes` long, keeping nothing if it has to grow. If `estimate`, the same size in
+ * floating point, is absurd, then `bytes` may have wrapped around. */
+PL_SEPARATE int pl_reserve(planish_context *context, pl_block *block, int32_t number, int64_t bytes, double estimate)
+{
+    if (estimate > 0x1p60) return !pl_fail(context, PLANISH_NO_MEMORY, 0, INT64_MAX, 0);
+    if (block->memory && bytes <= block->bytes) return 1;
+    /* A tensor that grows with each trip of a loop should not need a new block for each. */
+    block->bytes = pl_maximum(pl_maximum(bytes, 0), number < 0 ? block->bytes + block->bytes / 2 : 0);
+    block->memory = context->allocate ? context->allocate(context->allocator, block->bytes, number) : NULL;
+    return block->memory || !pl_fail(context, PLANISH_NO_MEMORY, 0, block->bytes, 0);
+}
+
+/* Gives the next dispatch scratch of its own. */
+static inline int pl_reserve_scratch(planish_context *context, pl_call *call, pl_block *block, int32_t number,
+                                     int64_t bytes, double estimate)
+{
+    const int64_t all = (int64_t)((uint64_t)bytes * (uint64_t)context->workers);
+    if (!pl_reserve(context, block, number, all, estimate * context->workers)) return 0;
+    call->scratch = (char *)block->memory;
+    call->scratch_bytes = bytes;
     return 1;
 }
 
@@ -99,6 +122,8 @@ PL_SEPARATE int pl_dispatch(planish_context *context, pl_call *call, int32_t num
         call->held[worker].key = -1;
     if (context->trace) pl_run_traced(context, call, number, run, tasks);
     else pl_run(context, run, call, tasks);
+    call->scratch = call->usual_scratch;
+    call->scratch_bytes = call->usual_scratch_bytes;
     if (context->error.code == PLANISH_OK) return 1;
     context->error.where = number;
     return 0;

@@ -8,6 +8,12 @@
 
 #define PL_REMEMBERING_WORKERS 64
 
+/* Memory from the context's allocator. */
+typedef struct pl_block {
+    void *memory;
+    int64_t bytes;
+} pl_block;
+
 /* What a dispatch gives its tasks. */
 typedef struct pl_call {
     const void *const *bindings;
@@ -15,6 +21,9 @@ typedef struct pl_call {
     char *scratch;
     int64_t scratch_bytes; /* of one worker */
     planish_error *error;
+    pl_block *blocks;
+    char *usual_scratch; /* what follows the arena, for a dispatch whose scratch the data does not size */
+    int64_t usual_scratch_bytes;
     /* The key of what each worker's scratch holds from its last task, or -1. */
     struct { int64_t own_cache_line[7], key; } held[PL_REMEMBERING_WORKERS];
 } pl_call;
@@ -120,6 +129,10 @@ typedef union pl_word { float value; uint32_t bits; } pl_word;
 static inline uint32_t pl_bits(float value) { pl_word word; word.value = value; return word.bits; }
 static inline float pl_from_bits(uint32_t bits) { pl_word word; word.bits = bits; return word.value; }
 
+typedef union pl_double_word { double value; uint64_t bits; } pl_double_word;
+static inline uint64_t pl_double_bits(double value) { pl_double_word word; word.value = value; return word.bits; }
+static inline double pl_double_from_bits(uint64_t bits) { pl_double_word word; word.bits = bits; return word.value; }
+
 static inline float pl_bf16_to_f32(uint16_t a) { return pl_from_bits((uint32_t)a << 16); }
 
 static inline uint16_t pl_f32_to_bf16(float a)
@@ -154,5 +167,65 @@ static inline float pl_round_to_odd(double a)
 
 static inline uint16_t pl_f64_to_f16(double a) { return pl_f32_to_f16(pl_round_to_odd(a)); }
 static inline uint16_t pl_f64_to_bf16(double a) { return pl_f32_to_bf16(pl_round_to_odd(a)); }
+
+/* Integers of two or four bits, in the low bits of a byte. SIGN is the sign bit, if there is one. */
+#define PL_TINY_INTEGER(S, MASK, SIGN)                                                          \
+    static inline int8_t pl_##S##_to_i8(uint8_t a) { return (int8_t)(((a & MASK) ^ SIGN) - SIGN); } \
+    static inline uint8_t pl_i8_to_##S(int8_t a) { return (uint8_t)a & MASK; }
+
+PL_TINY_INTEGER(i2, 3, 2)
+PL_TINY_INTEGER(i4, 15, 8)
+PL_TINY_INTEGER(u2, 3, 0)
+PL_TINY_INTEGER(u4, 15, 0)
+
+/* Floats of up to eight bits, of which `fraction` follow the exponent. `top` is the code of the largest finite
+ * value and `over` that of anything larger. `nan` is zero if there is no NaN, and the sign bit if NaN takes the
+ * place of minus zero. */
+typedef struct pl_tiny { uint32_t sign, fraction, bias, top, over, nan; } pl_tiny;
+
+static inline float pl_from_tiny(uint8_t a, pl_tiny format)
+{
+    const uint32_t sign = a >= format.sign ? 0x80000000u : 0, size = a & (format.sign - 1);
+    if (size > format.top || (format.nan == format.sign && a == format.sign))
+        return pl_from_bits(sign | (size == format.over && size != format.nan ? 0x7f800000u : 0x7fc00000u));
+    if (size >> format.fraction)
+        return pl_from_bits(sign | ((size << (23 - format.fraction)) + ((127 - format.bias) << 23)));
+    return pl_from_bits(sign | pl_bits((float)size * pl_from_bits((128 - format.bias - format.fraction) << 23)));
+}
+
+static inline uint8_t pl_to_tiny(float a, pl_tiny format)
+{
+    const uint32_t sign = pl_bits(a) >> 31 ? format.sign : 0, size = pl_bits(a) & 0x7fffffff;
+    const uint32_t dropped = 23 - format.fraction, rounder = (128 - format.bias + dropped) << 23;
+    const uint32_t code = size < (128 - format.bias) << 23
+        ? pl_bits(pl_from_bits(size) + pl_from_bits(rounder)) - rounder
+        : (size - ((127 - format.bias) << 23) + (1u << (dropped - 1)) - 1 + (size >> dropped & 1)) >> dropped;
+    if (a != a) return (uint8_t)(format.nan ? sign | format.nan : sign ^ format.sign);
+    if (code > format.top) return (uint8_t)(sign | format.over);
+    return (uint8_t)(code || format.nan != format.sign ? sign | code : 0);
+}
+
+#define PL_TINY_FLOAT(S, ...)                                                                          \
+    static inline float pl_##S##_to_f32(uint8_t a) { return pl_from_tiny(a, (pl_tiny){__VA_ARGS__}); } \
+    static inline uint8_t pl_f32_to_##S(float a) { return pl_to_tiny(a, (pl_tiny){__VA_ARGS__}); }     \
+    static inline uint8_t pl_f64_to_##S(double a) { return pl_f32_to_##S(pl_round_to_odd(a)); }
+
+PL_TINY_FLOAT(f4e2m1, 0x08, 1, 1, 0x07, 0x07, 0)
+PL_TINY_FLOAT(f6e2m3, 0x20, 3, 1, 0x1f, 0x1f, 0)
+PL_TINY_FLOAT(f6e3m2, 0x20, 2, 3, 0x1f, 0x1f, 0)
+PL_TINY_FLOAT(f8e4m3fn, 0x80, 3, 7, 0x7e, 0x7f, 0x7f)
+PL_TINY_FLOAT(f8e4m3fnuz, 0x80, 3, 8, 0x7f, 0x80, 0x80)
+PL_TINY_FLOAT(f8e5m2, 0x80, 2, 15, 0x7b, 0x7c, 0x7e)
+PL_TINY_FLOAT(f8e5m2fnuz, 0x80, 2, 16, 0x7f, 0x80, 0x80)
+
+/* An exponent alone. Its lowest value is subnormal in a float. */
+static inline float pl_f8e8m0_to_f32(uint8_t a) { return a == 255 ? NAN : pl_from_bits(a ? (uint32_t)a << 23 : 1u << 22); }
+
+static inline uint8_t pl_f64_to_f8e8m0(double a)
+{
+    return a >= 0x1p-127 && a <= 0x1p127 ? (uint8_t)((((pl_double_bits(a) >> 51) + 1) >> 1) - 896) : 255;
+}
+
+static inline uint8_t pl_f32_to_f8e8m0(float a) { return pl_f64_to_f8e8m0(a); }
 
 #endif
