@@ -12,10 +12,10 @@ DEMO_SHAPES := --shape input_ids=1,128 --shape attention_mask=1,128 --shape toke
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help demo test lint format bench
+.PHONY: help demo test conformance lint format bench
 .NOTPARALLEL:
 
-help: ## List the targets. Each sets up .venv first; ARGS="..." adds options to demo, test and bench.
+help: ## List the targets. Each sets up .venv first; ARGS="..." adds options to demo, test, conformance and bench.
 	@sed -n 's/^\([a-z]*\):.*## \(.*\)/make \1	\2/p' Makefile
 
 demo: $(STAMP)-demo ## Compile MiniLM, check it against ONNX Runtime and time the two.
@@ -23,6 +23,9 @@ demo: $(STAMP)-demo ## Compile MiniLM, check it against ONNX Runtime and time th
 
 test: $(STAMP)-dev ## Run the tests.
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+conformance: $(STAMP)-dev ## Run the ONNX standard's node tests and light models through compiled code.
+	$(BIN)/python -m pytest -n 2 tests/conformance $(ARGS)
 
 lint: $(STAMP)-dev ## Check style, types and the import layers.
 	$(BIN)/ruff check .

@@ -1,5 +1,7 @@
 import pytest
 
+collect_ignore = ["conformance"]  # Slow, so collected only when named: `make conformance`.
+
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):

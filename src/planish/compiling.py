@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from planish import hub, pipeline
 from planish.errors import PlanishError
 from planish.frontends import import_model
+from planish.ir.dtype import Array
 from planish.ir.graph import Graph
-from planish.ir.program import Program
 from planish.options import CompileOptions
 from planish.runtime.image import Image, build_image
 from planish.runtime.saved import is_saved_module
@@ -18,11 +19,21 @@ from planish.runtime.saved import is_saved_module
 Step = Callable[[str], None]  # Told of each long step as it starts.
 
 
+@dataclass(frozen=True)
+class Choices:
+    """What a call's inputs settle, for a model that leaves it open."""
+
+    values: Mapping[str, Array] = field(default_factory=dict)
+    shapes: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)  # None stays symbolic.
+
+
 def silent(step: str) -> None:
     """The `Step` of a caller that shows no progress."""
 
 
-def read_graph(model: Any, options: CompileOptions, step: Step = silent) -> Graph:
+def read_graph(
+    model: Any, options: CompileOptions, step: Step = silent, choices: Choices | None = None
+) -> Graph:
     if isinstance(model, str | os.PathLike):
         model = hub.local_path(model)
         if is_saved_module(model):
@@ -31,7 +42,9 @@ def read_graph(model: Any, options: CompileOptions, step: Step = silent) -> Grap
                 "if you trust its native code, open it with planish.load, or name it *.planish for a command",
             )
     step("reading the model")
-    return import_model(model, shapes=options.shapes, dims=options.dims)
+    choices = choices or Choices()
+    shapes = {**choices.shapes, **(options.shapes or {})}
+    return import_model(model, shapes=shapes, dims=options.dims, values=choices.values)
 
 
 def pipeline_options(options: CompileOptions) -> pipeline.Options:
@@ -40,11 +53,11 @@ def pipeline_options(options: CompileOptions) -> pipeline.Options:
     )
 
 
-def compile_program(model: Any, options: CompileOptions, step: Step = silent) -> Program:
-    return pipeline.compile_graph(read_graph(model, options, step), pipeline_options(options), step=step)
+def build_graph(graph: Graph, options: CompileOptions, step: Step = silent) -> Image:
+    program = pipeline.compile_graph(graph, pipeline_options(options), step=step)
+    step("compiling the C code")
+    return build_image(program, options.target)
 
 
 def compile_model(model: Any, options: CompileOptions, step: Step = silent) -> Image:
-    program = compile_program(model, options, step)
-    step("compiling the C code")
-    return build_image(program, options.target)
+    return build_graph(read_graph(model, options, step), options, step)

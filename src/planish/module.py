@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import numpy as np
 
 from planish import hub
-from planish.errors import PlanishError
+from planish.errors import NeedsInputs, NeedsValues, PlanishError
 from planish.files import as_path
 from planish.ir.dtype import Array
 from planish.ir.program import KernelInfo
@@ -25,7 +25,9 @@ from planish.runtime.saved import load_image, save_image
 from planish.targets import Target
 
 if TYPE_CHECKING:
+    from planish.frontends.onnx.signature import Port
     from planish.profiling import Profile
+    from planish.specialising import Variants
 
 
 @dataclass(frozen=True)
@@ -33,16 +35,22 @@ class TensorInfo:
     """An input or an output of a module."""
 
     name: str
-    dtype: np.dtype[Any]
-    shape: tuple[int | str, ...]  # A symbolic size is its name, or an expression such as "2*seq".
+    # Either is None only in a module that compiles at its calls, where the model does not declare it.
+    dtype: np.dtype[Any] | None
+    shape: tuple[int | str, ...] | None  # A symbolic size is its name, or an expression such as "2*seq".
 
     @staticmethod
     def of(value: Value) -> TensorInfo:
         shape = tuple(size if isinstance(size, int) else str(size) for size in value.shape)
         return TensorInfo(value.name, value.dtype.numpy, shape)
 
+    @staticmethod
+    def declared(port: Port) -> TensorInfo:
+        return TensorInfo(port.name, None if port.dtype is None else port.dtype.numpy, port.shape)
+
     def __str__(self) -> str:
-        return f"{self.name!r}: {self.dtype} {shape_text(self.shape)}"
+        dtype = "?" if self.dtype is None else self.dtype
+        return f"{self.name!r}: {dtype} {'(...)' if self.shape is None else shape_text(self.shape)}"
 
 
 class Module:
@@ -135,12 +143,87 @@ class Module:
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, tensors)) for tensors in (self.inputs, self.outputs))
-        return f"<planish.Module {inputs} -> {outputs}{'' if self._image else ', closed'}>"
+        return f"<planish.Module {inputs} -> {outputs}{', closed' * self._closed}>"
+
+    @property
+    def _closed(self) -> bool:
+        return self._image is None
 
     def _refuse(self) -> NoReturn:
         image = self._image
         refusal = image.platform.refusal("this module") if image else None
         raise refusal or PlanishError("this module is closed", "compile or load it again")
+
+
+class SpecialisingModule(Module):
+    """A module whose code depends on its inputs' ranks or on a few small values. It compiles when called."""
+
+    def __init__(self, variants: Variants[Module], need: str) -> None:
+        self._signature, self._need = variants.model.signature, need
+        self._variants: Variants[Module] | None = variants
+        self._latest: Module | None = None
+        self._image = None
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        return tuple(map(TensorInfo.declared, self._signature.inputs))
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        return tuple(map(TensorInfo.declared, self._signature.outputs))
+
+    @property
+    def kernels(self) -> tuple[KernelInfo, ...]:
+        """Those of the latest call; there are none before the first."""
+        latest = self._latest
+        return () if latest is None else latest.kernels
+
+    @property
+    def workspace_bytes(self) -> None:
+        return None
+
+    def run(self, inputs: Mapping[str, Any], *, out: Mapping[str, Array] | None = None) -> dict[str, Array]:
+        return self._select(inputs).run(inputs, out=out)
+
+    def __call__(self, *inputs: Any) -> Any:
+        given = zip(self._signature.inputs, arguments.by_position(self._signature, inputs), strict=True)
+        return self._select({port.name: item for port, item in given})(*inputs)
+
+    def profile(
+        self, inputs: Mapping[str, Any], *, out: Mapping[str, Array] | None = None, runs: int | None = None
+    ) -> Profile:
+        return self._select(inputs).profile(inputs, out=out, runs=runs)
+
+    @property
+    def specialised(self) -> tuple[str, ...]:
+        """The inputs whose values decided the latest call's code."""
+        latest = self._latest
+        return () if latest is None else tuple(name for name, _ in latest._interface.specialised)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the one variant that has been compiled. Once loaded, it refuses inputs that need another."""
+        built = (self._variants or self._refuse()).built
+        if len(built) != 1:
+            raise PlanishError(
+                f"a saved module holds one variant of the code, and this module has {len(built)}: {self._need}",
+                "compile the model, call it with the inputs that it is to serve, and save it then",
+            )
+        built[0].save(path)
+
+    def close(self) -> None:
+        self._variants = self._latest = None
+
+    @property
+    def _closed(self) -> bool:
+        return self._variants is None
+
+    def _select(self, inputs: Mapping[str, Any]) -> Module:
+        variants = self._variants or self._refuse()
+        arguments.by_name(self._signature, inputs)
+        variant = variants.select(inputs)
+        if not self._closed:
+            self._latest = variant
+        return variant
 
 
 def compile(
@@ -154,6 +237,9 @@ def compile(
     max_fused_ops: int | None = None,
 ) -> Module:
     """Compile a model to native code.
+
+    If the code depends on an input's rank, or on a small input that gives axes, pads or the like, the module
+    compiles at its first call with each.
 
     Args:
         model: An ONNX file's path, `hf://owner/repo/file`, or an `onnx.ModelProto`.
@@ -169,7 +255,16 @@ def compile(
 
     from planish.compiling import compile_model
 
-    return Module(compile_model(model, options), count)
+    try:
+        return Module(compile_model(model, options), count)
+    except NeedsInputs as error:
+        what = "value" if isinstance(error, NeedsValues) else "rank"
+        need = f"its code depends on the {what} of {arguments.listed(error.names)}"
+
+    from planish.specialising import OpenModel, Variants
+
+    variants = Variants(OpenModel(model, options), lambda image: Module(image, count))
+    return SpecialisingModule(variants, need)
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Module:

@@ -31,8 +31,12 @@ def sample_inputs(
         if not interface.is_measured(limit)
     }
     random = np.random.default_rng(seed)
-    inputs = {}
+    inputs, specialised = {}, dict(interface.specialised)
     for value in interface.inputs:
+        if value.name in specialised:
+            elements = np.frombuffer(specialised[value.name], value.dtype.numpy)
+            inputs[value.name] = elements.reshape(concrete_shape(value, sizes)).copy()
+            continue
         nbytes, purpose = 8 * evaluate(value.count, sizes), f"making up input {value.name!r}"
         require_room(2 * nbytes, purpose)
         try:

@@ -24,10 +24,21 @@ from planish.ir.dtype import Array, DType
 from planish.ir.expression import Fn
 from planish.ir.graph import Graph, Node
 from planish.ir.tensor import Value
-from planish.ops import Attention, Conv, CumSum, Elementwise, Lstm, MatMul, Normalize, Pool, Reduce, Softmax
+from planish.ops import (
+    Attention,
+    Conv,
+    CumSum,
+    Elementwise,
+    MatMul,
+    Normalize,
+    Pool,
+    Recurrent,
+    Reduce,
+    Softmax,
+)
 
 _STEPS = {DType.F64: 2.0**-52, DType.F32: 2.0**-23, DType.F16: 2.0**-10, DType.BF16: 2.0**-7}
-_SUMS = (Attention, Conv, CumSum, Lstm, MatMul, Normalize, Pool, Reduce, Softmax)
+_SUMS = (Attention, Conv, CumSum, MatMul, Normalize, Pool, Recurrent, Reduce, Softmax)
 _EXACT = (Fn.SELECT, Fn.MAX, Fn.MIN, Fn.NEG, Fn.ABS, Fn.FLOOR, Fn.CEIL, Fn.ROUND, Fn.SIGN)
 _SHAKES = 8
 _MARGIN = 8  # Over the spread that shaking shows.

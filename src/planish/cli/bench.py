@@ -58,7 +58,7 @@ def bench(
         raise PlanishError(f"{peers[0]} cannot run the saved module {model!r}", "give the original model")
 
     with terminal.progress() as step, tempfile.TemporaryDirectory(prefix="planish-") as folder:
-        image = open_image(model, options, step)
+        image = open_image(model, options, inputs, step)
         if refusal := image.platform.refusal(repr(model)):
             raise refusal
         interface, module = image.interface, Path(folder, "model" + SUFFIX)

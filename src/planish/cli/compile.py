@@ -24,6 +24,7 @@ def compile(
             "--output", "-o", metavar="FILE", help="Where to save it. [default: MODEL's name.planish]"
         ),
     ] = None,
+    inputs: flags.DecidingInputs = None,
     target: flags.Target = "cpu",
     shapes: flags.Shapes = None,
     dims: flags.Dims = None,
@@ -40,7 +41,7 @@ def compile(
 
     start = time.perf_counter()
     with terminal.progress() as step:
-        image = open_image(model, options, step)
+        image = open_image(model, options, inputs, step)
         step("saving")
         save_image(image, path)
     seconds = time.perf_counter() - start

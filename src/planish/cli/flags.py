@@ -40,6 +40,12 @@ Inputs = Annotated[
         help="A .npy, .npz or ONNX .pb file, or a folder of input_N.pb. Repeatable. [default: seeded inputs]",
     ),
 ]
+DecidingInputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input", metavar="[NAME=]FILE", help="An input whose value or rank decides the code. Repeatable."
+    ),
+]
 Seed = Annotated[
     int, typer.Option("--seed", metavar="N", min=0, help="The seed for inputs that are made up.")
 ]

@@ -26,7 +26,7 @@ def gather_inputs(
     arrays = [
         arguments.as_array(value, given)
         for value, given in zip(
-            interface.inputs, arguments.by_name(interface, _read(interface, flags)), strict=True
+            interface.inputs, arguments.by_name(interface, read_inputs(interface, flags)), strict=True
         )
     ]
     plan_call(interface, bind_sizes(interface, [array.shape for array in arrays]), 1)
@@ -51,7 +51,7 @@ def _pinned_sizes(interface: Interface, options: CompileOptions) -> dict[str, in
     return sizes
 
 
-def _read(interface: Interface, flags: Sequence[str]) -> dict[str, Array]:
+def read_inputs(interface: arguments.Callee, flags: Sequence[str]) -> dict[str, Array]:
     """Arrays without a name go, in order, to the inputs that are left."""
     names = [value.name for value in interface.inputs]
     named: dict[str, Array] = {}

@@ -9,7 +9,7 @@ import typer
 
 from planish import hub
 from planish.cli import flags, terminal
-from planish.cli.models import names_saved_module, refuse_options
+from planish.cli.models import names_saved_module, open_graph, refuse_options
 from planish.errors import PlanishError
 from planish.ir.program import Interface
 from planish.module import TensorInfo
@@ -32,6 +32,7 @@ def inspect(
         tuple[str, str] | None,
         typer.Option(metavar="NODE NODE", help="Say why two source nodes are not in one kernel."),
     ] = None,
+    inputs: flags.DecidingInputs = None,
     threads: flags.Threads = None,
     target: flags.Target = "cpu",
     shapes: flags.Shapes = None,
@@ -45,14 +46,14 @@ def inspect(
     if why is not None and stage is not None:
         raise PlanishError("--why and --stage ask for different reports", "give one of them")
     if why is not None:
-        (terminal.show_json if as_json else _show_why)(_why(model, options, *why))
+        (terminal.show_json if as_json else _show_why)(_why(model, options, inputs, *why))
     elif stage is None:
-        report = _summary(model, options, thread_count(threads))
+        report = _summary(model, options, inputs, thread_count(threads))
         (terminal.show_json if as_json else _show)(report)
     elif as_json:
-        terminal.show_json({"stage": stage, "text": _stage_text(model, options, stage)})
+        terminal.show_json({"stage": stage, "text": _stage_text(model, options, inputs, stage)})
     else:
-        print(terminal.plain_lines(_stage_text(model, options, stage).rstrip("\n")))
+        print(terminal.plain_lines(_stage_text(model, options, inputs, stage).rstrip("\n")))
 
 
 def _require_model(model: str) -> None:
@@ -60,14 +61,16 @@ def _require_model(model: str) -> None:
         raise PlanishError(f"{model!r} is a saved module, which keeps no stages", "give the original model")
 
 
-def _why(model: str, options: CompileOptions, first: str, second: str) -> dict[str, Any]:
+def _why(
+    model: str, options: CompileOptions, inputs: list[str] | None, first: str, second: str
+) -> dict[str, Any]:
     _require_model(model)
 
     from planish import compiling, pipeline
     from planish.cli.unfused import explain
 
     with terminal.progress() as step:
-        graph = compiling.read_graph(model, options, step)
+        graph = open_graph(model, options, inputs, step)
         return explain(pipeline.Compilation(graph, compiling.pipeline_options(options), step), first, second)
 
 
@@ -77,7 +80,7 @@ def _show_why(report: dict[str, Any]) -> None:
         print(plain(f"  {item['tensor']!r}, from {first_few(item['origins'])}, is stored: {item['reason']}"))
 
 
-def _stage_text(model: str, options: CompileOptions, stage: str) -> str:
+def _stage_text(model: str, options: CompileOptions, inputs: list[str] | None, stage: str) -> str:
     _require_model(model)
 
     from planish import compiling, pipeline
@@ -87,21 +90,22 @@ def _stage_text(model: str, options: CompileOptions, stage: str) -> str:
     if stage not in pipeline.STAGES:
         raise PlanishError(f"there is no stage {stage!r}", f"choose one of {', '.join(pipeline.STAGES)}")
     with terminal.progress() as step:
-        graph = compiling.read_graph(model, options, step)
+        graph = open_graph(model, options, inputs, step)
         step(f"compiling as far as {stage}")
         return pipeline.stage_text(graph, compiling.pipeline_options(options), stage)
 
 
-def _summary(model: str, options: CompileOptions, threads: int) -> dict[str, Any]:
+def _summary(model: str, options: CompileOptions, inputs: list[str] | None, threads: int) -> dict[str, Any]:
     if names_saved_module(model):
         refuse_options(model, options)
         image = read_image(hub.local_path(model))
         return _report(image.interface, image.platform.target, len(image.weights), threads)
 
-    from planish import compiling
+    from planish import compiling, pipeline
 
     with terminal.progress() as step:
-        program = compiling.compile_program(model, options, step)
+        graph = open_graph(model, options, inputs, step)
+        program = pipeline.compile_graph(graph, compiling.pipeline_options(options), step)
     return _report(program.interface, options.target.name, program.weights.nbytes, threads)
 
 
@@ -118,6 +122,9 @@ def _report(interface: Interface, target: str, weights_bytes: int, threads: int)
             for s in interface.symbols
         ],
         "assumptions": [{"rule": str(item), "reason": item.reason} for item in interface.assumptions],
+        "measured": [symbol.name for symbol in interface.measured],
+        "allocates": bool(interface.blocks),
+        "specialised": [name for name, _ in interface.specialised],
         "weights_bytes": weights_bytes,
         "threads": threads,
         "workspace_bytes": most_workspace(interface, threads),
@@ -133,13 +140,15 @@ def _show(report: dict[str, Any]) -> None:
         end = "or more" if size["high"] is None else f"to {size['high']}"
         rows.append(("size", f"{size['name']}: {size['low']} {end}"))
     rows += [("assumes", f"{item['rule']} ({item['reason']})") for item in report["assumptions"]]
+    rows += [("measures", name) for name in report["measured"]]
+    rows += [("fixes", f"the value of {name}") for name in report["specialised"]]
     workspace = report["workspace_bytes"]
+    unbounded = (
+        "grows with the data" if report["allocates"] else "grows with the sizes; bound them with --dim"
+    )
     rows += [
         ("weights", describe_bytes(report["weights_bytes"])),
-        (
-            "workspace",
-            "grows with the sizes; bound them with --dim" if workspace is None else describe_bytes(workspace),
-        ),
+        ("workspace", unbounded if workspace is None else describe_bytes(workspace)),
         ("kernels", len(report["kernels"])),
     ]
     terminal.show_table(rows)

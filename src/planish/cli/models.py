@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from planish import hub
-from planish.errors import PlanishError
+from planish.cli.inputs import read_inputs
+from planish.errors import NeedsInputs, NeedsValues, PlanishError
+from planish.ir.dtype import Array
 from planish.options import CompileOptions, compile_options
 from planish.runtime.image import Image
 from planish.runtime.saved import is_saved_module, load_image
+
+if TYPE_CHECKING:
+    from planish.ir.graph import Graph
+    from planish.specialising import OpenModel
 
 SUFFIX = ".planish"
 _MODEL_SUFFIXES = (".onnx", ".pb", ".tflite", ".pt2")
@@ -36,7 +43,9 @@ def refuse_overwriting(model: str, path: Path) -> None:
         raise PlanishError(f"writing {str(path)!r} would overwrite the model", "give the file another name")
 
 
-def open_image(model: str, options: CompileOptions, step: Callable[[str], None]) -> Image:
+def open_image(
+    model: str, options: CompileOptions, inputs: Sequence[str] | None, step: Callable[[str], None]
+) -> Image:
     """The model, ready to run. For a saved module, shapes and dims only size the inputs that are made up."""
     if names_saved_module(model):
         refuse_options(model, replace(options, shapes=None, dims=None))
@@ -44,4 +53,39 @@ def open_image(model: str, options: CompileOptions, step: Callable[[str], None])
 
     from planish.compiling import compile_model
 
-    return compile_model(model, options, step)
+    try:
+        return compile_model(model, options, step)
+    except NeedsInputs as need:
+        source, given = with_inputs(model, options, inputs, need)
+    return source.compile(given, step)[0]
+
+
+def open_graph(
+    model: str, options: CompileOptions, inputs: Sequence[str] | None, step: Callable[[str], None]
+) -> Graph:
+    from planish.compiling import read_graph
+
+    try:
+        return read_graph(model, options, step)
+    except NeedsInputs as need:
+        source, given = with_inputs(model, options, inputs, need)
+    return source.read(given, step)[0]
+
+
+def with_inputs(
+    model: str, options: CompileOptions, inputs: Sequence[str] | None, need: NeedsInputs
+) -> tuple[OpenModel, dict[str, Array]]:
+    """For a model whose code depends on its inputs: the model, and what `--input` gives."""
+    if not inputs:
+        flag = f"--input {need.names[0]}=FILE.npy"
+        shape = (
+            ""
+            if isinstance(need, NeedsValues)
+            else f"give its shape with --shape {need.names[0]}=1,3,224,224, or "
+        )
+        raise PlanishError(need.message, f"{shape}pass the input to compile for, with {flag}")
+
+    from planish.specialising import OpenModel
+
+    source = OpenModel(model, options)
+    return source, read_inputs(source.signature, inputs)

@@ -45,7 +45,7 @@ def profile(
     for path in files:
         refuse_overwriting(model, path)
     with terminal.progress() as step:
-        image = open_image(model, options, step)
+        image = open_image(model, options, inputs, step)
         fed = gather_inputs(image.interface, inputs, seed, options if names_saved_module(model) else None)
         step("timing the kernels")
         with Module(image, count) as module:

@@ -38,7 +38,7 @@ def run(
     options = flags.options_from(target, shapes, dims, fast_algorithms, max_fused_ops)
     count = thread_count(threads)
     with terminal.progress() as step:
-        image = open_image(model, options, step)
+        image = open_image(model, options, inputs, step)
         fed = gather_inputs(image.interface, inputs, seed, options if names_saved_module(model) else None)
         step("running")
         with Module(image, count) as module:

@@ -65,6 +65,8 @@ class Interface:
     # By the number that a failed one reports, with its two sides' values.
     checks: tuple[Assumption, ...] = ()
     blocks: int = 0  # How many blocks a run may ask the allocator for, besides outputs.
+    # Inputs whose values decided the code, with those values' bytes. A call must repeat them.
+    specialised: tuple[tuple[str, bytes], ...] = ()
     # For profiles.
     costs: tuple[KernelCost, ...] = ()  # One for each kernel, if known.
     arena: tuple[ArenaTensor, ...] = ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -22,7 +22,22 @@ def listed(names: Iterable[object], most: int = 8) -> str:
     return ", ".join(quoted[:most]) + (f" and {len(quoted) - most} more" if len(quoted) > most else "")
 
 
-def by_name(interface: Interface, given: object) -> list[object]:
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+class Callee(Protocol):
+    """An interface, or what a model declares before it is compiled."""
+
+    @property
+    def inputs(self) -> Sequence[Named]: ...
+
+    @property
+    def constant_inputs(self) -> Sequence[str]: ...
+
+
+def by_name(interface: Callee, given: object) -> list[object]:
     """The arguments of `Module.run`, in the model's order."""
     names = [value.name for value in interface.inputs]
     if not isinstance(given, Mapping):
@@ -37,7 +52,7 @@ def by_name(interface: Interface, given: object) -> list[object]:
     return [given[name] for name in names]
 
 
-def check_input_names(interface: Interface, given: Iterable[object]) -> None:
+def check_input_names(interface: Callee, given: Iterable[object]) -> None:
     names = dict.fromkeys(value.name for value in interface.inputs)
     for name in given:
         if name in names:
@@ -50,7 +65,7 @@ def check_input_names(interface: Interface, given: Iterable[object]) -> None:
         raise _unknown("input", name, list(names))
 
 
-def by_position(interface: Interface, given: Sequence[object]) -> Sequence[object]:
+def by_position(interface: Callee, given: Sequence[object]) -> Sequence[object]:
     """The arguments of a call of the module."""
     if any(isinstance(item, Mapping) for item in given):
         raise PlanishError("a module is called with arrays, by position", "pass a dict to module.run")
@@ -95,6 +110,18 @@ def convert(value: Value, array: Array) -> Array:
         raise out_of_memory(nbytes, purpose) from None
     except (TypeError, ValueError, OverflowError) as error:
         raise PlanishError(f"cannot convert input {value.name!r} to {value.dtype}: {error}") from None
+
+
+def check_specialised(interface: Interface, arrays: Sequence[Array]) -> None:
+    """Refuse converted inputs whose values are not those that the code was compiled for."""
+    fixed = dict(interface.specialised)
+    for value, array in zip(interface.inputs, arrays, strict=True):
+        if value.name in fixed and array.tobytes() != fixed[value.name]:
+            raise PlanishError(
+                f"input {value.name!r} holds {array.ravel().tolist()}, but this module was compiled for "
+                f"{np.frombuffer(fixed[value.name], array.dtype).tolist()}",
+                "its value decides the code; compile the model again for this one",
+            )
 
 
 def destinations(

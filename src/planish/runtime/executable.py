@@ -50,7 +50,10 @@ class Executable:
         inputs = self.interface.inputs
         arrays = [arguments.as_array(value, item) for value, item in zip(inputs, given, strict=True)]
         plan = self._plan(tuple(item.shape for item in arrays))  # First: converting may allocate.
-        return tuple(map(arguments.convert, inputs, arrays)), plan
+        converted = tuple(map(arguments.convert, inputs, arrays))
+        if self.interface.specialised:
+            arguments.check_specialised(self.interface, converted)
+        return converted, plan
 
     def run(self, inputs: Sequence[Array], plan: CallPlan, out: object = None) -> list[Array]:
         """The outputs for prepared inputs, in the model's order."""

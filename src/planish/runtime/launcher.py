@@ -32,7 +32,7 @@ def new_launcher(executable: Executable) -> Launch:
     """A launcher that shares the executable's plans and workspaces, and keeps it alive."""
     interface = executable.interface
     tensors = (*interface.inputs, *interface.outputs)
-    if interface.measured or interface.blocks:
+    if interface.measured or interface.blocks or interface.specialised:
         return decline
     create = _connect(executable.support)
     if create is None or len(tensors) + len(interface.symbols) > _MAX_TENSORS:

@@ -73,7 +73,7 @@ def new_block(nbytes: int, purpose: str, *, lasting: bool) -> Array:
 
 
 def roomy(nbytes: int, before: int) -> int:
-    """What to allocate for a block that has outgrown `before` bytes. Pages cost nothing until they are used."""
+    """The size for a block that has outgrown `before` bytes. Pages cost nothing until they are used."""
     return max(nbytes, min(before * 3 // 2, nbytes + (256 << 20), memory_bytes()))
 
 

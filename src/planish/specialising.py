@@ -1,0 +1,169 @@
+"""Models whose code depends on a call: on a small input that gives an axis, say, or on an input's rank.
+
+Such a model is read again with each fact that it asks for, until it asks for no more. Data is never asked for.
+"""
+
+from __future__ import annotations
+
+import copy
+import os
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from planish import compiling, hub
+from planish.compiling import Choices, Step, silent
+from planish.errors import NeedsInputs, NeedsValues, PlanishError
+from planish.frontends.onnx.loading import load_model
+from planish.frontends.onnx.signature import declared_signature
+from planish.ir.dtype import Array, DType
+from planish.ir.graph import Graph
+from planish.ir.tensor import Value
+from planish.options import CompileOptions
+from planish.runtime import arguments
+from planish.runtime.image import Image
+
+T = TypeVar("T")
+
+MOST_VARIANTS = 32
+
+
+@dataclass(frozen=True)
+class Question:
+    """The inputs whose values, and those whose shapes, decide the code."""
+
+    values: tuple[str, ...] = ()
+    shapes: tuple[str, ...] = ()
+    # Otherwise a shape is its rank and its extents of 0 and 1, which broadcast in their own way.
+    whole_shapes: bool = False
+
+
+class OpenModel:
+    """A model that waits for its inputs. It no longer depends on the caller's object or working folder."""
+
+    def __init__(self, model: Any, options: CompileOptions) -> None:
+        self.options = options
+        if isinstance(model, str | os.PathLike):
+            self._source: Any = hub.local_path(model).absolute()
+            self._stamp = _stamp(self._source)
+            self.signature = declared_signature(load_model(self._source))
+        else:
+            self._source = copy.deepcopy(model)
+            self.signature = declared_signature(model)
+        self._inputs = {x.name: Value(x.name, x.dtype or DType.F32, ()) for x in self.signature.inputs}
+
+    def answer(self, question: Question, given: Mapping[str, object]) -> Choices:
+        values = {
+            name: np.array(arguments.convert(self._inputs[name], self._array(name, given)))
+            for name in question.values
+        }
+        shapes = {
+            name: tuple(n if n < 2 or question.whole_shapes else None for n in self._array(name, given).shape)
+            for name in question.shapes
+            if name not in values
+        }
+        return Choices(values, shapes)
+
+    def read(self, given: Mapping[str, object], step: Step = silent) -> tuple[Graph, Question]:
+        """The graph for these inputs, of which only those that decide it need be there."""
+        if isinstance(self._source, Path) and _stamp(self._source) != self._stamp:
+            raise PlanishError(
+                f"{str(self._source)!r} has changed or gone, and is needed to compile for these inputs",
+                "keep the file in place for as long as the module is in use, or pass an onnx.ModelProto",
+            )
+        question = Question()
+        while True:
+            choices = self.answer(question, given)
+            try:
+                return compiling.read_graph(self._source, self.options, step, choices), question
+            except PlanishError as error:
+                further = _further(question, error)
+                if further == question:
+                    raise
+                question = further
+
+    def compile(self, given: Mapping[str, object], step: Step = silent) -> tuple[Image, Question]:
+        graph, question = self.read(given, step)
+        image = compiling.build_graph(graph, self.options, step)
+        fixed = tuple((name, x.tobytes()) for name, x in self.answer(question, given).values.items())
+        return replace(image, interface=replace(image.interface, specialised=fixed)), question
+
+    def _array(self, name: str, given: Mapping[str, object]) -> Array:
+        if name not in given:
+            raise PlanishError(f"input {name!r} is missing", "it decides the code, so compiling needs it")
+        if given[name] is None:
+            raise PlanishError(f"input {name!r} is None, but the model takes a tensor")
+        return arguments.as_array(self._inputs[name], given[name])
+
+
+@dataclass
+class _Variant(Generic[T]):
+    built: T
+    question: Question
+    used: int
+
+
+@dataclass
+class Variants(Generic[T]):
+    """What has been built from a model, once for each answer; the least recently used make way."""
+
+    model: OpenModel
+    make: Callable[[Image], T]
+    # Both are replaced whole, so that readers need no lock. One input's value may decide whether another's is
+    # asked for, hence several questions.
+    _variants: Mapping[Hashable, _Variant[T]] = field(default_factory=dict)
+    _questions: frozenset[Question] = frozenset()
+    _clock: int = 0
+    # One for each process, since a forked child may inherit a lock that is held.
+    _locks: dict[int, threading.Lock] = field(default_factory=dict)
+
+    @property
+    def built(self) -> list[T]:
+        return [variant.built for variant in self._variants.values()]
+
+    def select(self, given: Mapping[str, object]) -> T:
+        """The variant for these inputs. One is compiled at a time, while calls of the others go on."""
+        if (found := self._find(given)) is not None:
+            return found
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if (found := self._find(given)) is not None:
+                return found
+            image, question = self.model.compile(given)
+            self._clock += 1
+            new = _Variant(self.make(image), question, self._clock)
+            recent = sorted(self._variants.items(), key=lambda item: -item[1].used)[: MOST_VARIANTS - 1]
+            self._variants = {**dict(recent), self._key(question, given): new}
+            self._questions = frozenset(variant.question for variant in self._variants.values())
+            return new.built
+
+    def _find(self, given: Mapping[str, object]) -> T | None:
+        for question in self._questions:
+            if (found := self._variants.get(self._key(question, given))) is not None:
+                found.used = self._clock = self._clock + 1
+                return found.built
+        return None
+
+    def _key(self, question: Question, given: Mapping[str, object]) -> Hashable:
+        choices = self.model.answer(question, given)
+        return question, *((x.shape, x.tobytes()) for x in choices.values.values()), *choices.shapes.values()
+
+
+def _further(question: Question, error: PlanishError) -> Question:
+    """What to ask after the model has failed to import with the answers so far."""
+    if isinstance(error, NeedsValues):
+        return replace(question, values=tuple(dict.fromkeys((*question.values, *error.names))))
+    if isinstance(error, NeedsInputs):
+        return replace(question, shapes=tuple(dict.fromkeys((*question.shapes, *error.names))))
+    return replace(question, whole_shapes=bool(question.shapes))  # Some operators need a number for a size.
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns

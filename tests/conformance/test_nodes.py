@@ -1,0 +1,43 @@
+"""Every node test of the ONNX standard, through compiled code and at the test's own tolerances."""
+
+from pathlib import Path
+
+import pytest
+from support import node_cases
+from support.structural import structural_inputs
+
+import planish
+
+NAMES = node_cases.names()
+
+
+def expected_failures():
+    lines = Path(__file__).with_name("expected_failures.txt").read_text().splitlines()
+    pairs = (line.partition(":") for line in lines if line and not line.startswith("#"))
+    return {name: reason.strip() for name, _, reason in pairs}
+
+
+def cases():
+    reasons = expected_failures()
+    for name in NAMES:
+        # A refusal or a wrong answer may be expected. A crash never is.
+        raises = (planish.PlanishError, AssertionError)
+        marks = (
+            [pytest.mark.xfail(reason=reasons[name], strict=True, raises=raises)] if name in reasons else []
+        )
+        yield pytest.param(name, id=name.removeprefix("test_"), marks=marks)
+
+
+@pytest.mark.parametrize("name", list(cases()))
+def test_node(name):
+    case = node_cases.load(name)
+    prepared = planish.onnx_backend.prepare(case.model, threads=1)
+    for inputs, expected in case.data_sets:
+        case.compare(expected, prepared.run(inputs))
+        # The compiler sees no input's value but these, so everything else went through the code.
+        folded = set(getattr(prepared.module, "specialised", ())) - structural_inputs(case.model)
+        assert not folded, f"the data inputs {sorted(folded)} were folded as constants"
+
+
+def test_each_expected_failure_has_a_reason():
+    assert all(expected_failures().values())
