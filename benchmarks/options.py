@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from benchmarks.suite import MODELS, Case, exported
+from benchmarks.suite import ALL_MODELS, Case, exported
 from planish import PlanishError
 
 
@@ -58,7 +58,7 @@ def add_race_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--models", nargs="+", metavar="NAME", help=f"choose from: {' '.join(MODELS)}")
+    parser.add_argument("--models", nargs="+", metavar="NAME", help=f"choose from: {' '.join(ALL_MODELS)}")
     parser.add_argument(
         "--folders",
         nargs="+",
@@ -75,8 +75,8 @@ def chosen_cases(
 ) -> list[Case]:
     """The models that `add_model_options` selects, exported if need be once all of them are known good."""
     names = options.models or ([] if options.folders else default)
-    if unknown := [name for name in names if name not in MODELS]:
-        parser.error(f"unknown model {', '.join(unknown)}; choose from {', '.join(MODELS)}")
+    if unknown := [name for name in names if name not in ALL_MODELS]:
+        parser.error(f"unknown model {', '.join(unknown)}; choose from {', '.join(ALL_MODELS)}")
     own = [Case(folder.resolve()) for folder in options.folders]
     for case in own:
         if not case.is_complete():

@@ -24,6 +24,9 @@ MODELS = (
     "whisper_enc",
     "gpt2",
 )
+# Outside the default race: other exporters' operators, symbolic lengths, and sizes that depend on the data.
+FURTHER_MODELS = ("detr", "wav2vec2", "t5_step", "piper")
+ALL_MODELS = MODELS + FURTHER_MODELS
 TRANSFORMERS = ("minilm", "distilbert", "vit", "whisper_enc", "gpt2")
 PROJECT_ROOT = Path(__file__).parent.parent
 

@@ -101,6 +101,7 @@ class Symbol(Atom):
     name: str
     low: int
     high: Size | None
+    usual: int = 64  # A guess at its value, for cost rules only.
 
     @property
     def parts(self) -> tuple[Size, ...]:
@@ -458,8 +459,8 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
 
 
 def typical(size: Size) -> int:
-    """A plausible value, for cost rules only: each symbol counts as 64, or as near as its range allows."""
-    guesses = {s.name: int(min(max(64, s.low), s.interval[1])) for s in symbols(size)}
+    """A plausible value, for cost rules only: each symbol takes its usual one, if its range allows."""
+    guesses = {s.name: int(min(max(s.usual, s.low), s.interval[1])) for s in symbols(size)}
     return evaluate(size, guesses)
 
 

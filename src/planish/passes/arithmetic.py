@@ -12,8 +12,8 @@ from planish.ops import Cast, Elementwise
 from planish.passes.rewriting import Rewriter
 
 _NEUTRAL = {Fn.ADD: 0, Fn.SUB: 0, Fn.MUL: 1, Fn.DIV: 1, Fn.POW: 1, Fn.OR: 0, Fn.XOR: 0}
-# A float's significant bits, and the largest power of two whose reciprocal is a normal number too.
-_FLOAT_BITS = {DType.F16: (11, 14), DType.BF16: (8, 126), DType.F32: (24, 126), DType.F64: (53, 1022)}
+# The largest power of two whose reciprocal is a normal number too.
+_NORMAL_EXPONENTS = {DType.F16: 14, DType.BF16: 126, DType.F32: 126, DType.F64: 1022}
 _SYMMETRIC = frozenset({Fn.ADD, Fn.MUL, Fn.AND, Fn.OR, Fn.XOR, Fn.EQUAL, Fn.MAX, Fn.MIN})
 
 
@@ -62,7 +62,7 @@ def _with_number(graph: Rewriter, function: Fn, x: Value, number: float) -> Valu
     if function is Fn.POW:
         return _power(graph, x, number)
     if function is Fn.DIV and dtype.is_float and abs(math.frexp(number)[0]) == 0.5:
-        limit = 2.0 ** _FLOAT_BITS[dtype][1]
+        limit = 2.0 ** _NORMAL_EXPONENTS[dtype]
         if 1 / limit <= abs(number) <= limit:
             return graph.apply(Fn.MUL, x, 1 / number)
     return None
@@ -95,15 +95,6 @@ def skip_exact_casts(graph: Rewriter, node: Node) -> Value | None:
     if source.dtype is node.op.dtype:
         return source
     inner = graph.made_by(source, Cast)
-    if inner and _holds(source.dtype, inner[1][0].dtype):
+    if inner and source.dtype.holds(inner[1][0].dtype):
         return graph.cast(inner[1][0], node.op.dtype)
     return None
-
-
-def _holds(wide: DType, narrow: DType) -> bool:
-    """Whether each value of one type is a value of the other."""
-    if narrow.is_float:
-        return wide.is_float and wide.bytes > narrow.bytes
-    if wide.is_float:
-        return narrow.highest < 1 << _FLOAT_BITS[wide][0]
-    return wide.lowest <= narrow.lowest and narrow.highest <= wide.highest

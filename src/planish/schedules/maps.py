@@ -31,7 +31,7 @@ class MapTemplate(Template):
         if not nest.axes:
             b.store(store, nest.bind(()), {}, SCALAR)
             return work
-        gains = store.value.dtype is DType.F32 and has_vector_form(store.value)
+        gains = has_vector_form(store.value) and store.value.dtype is not DType.BOOL
         width = (
             machine.target.lanes
             if gains and 2 * sizes.typical(nest.axes[-1].extent) >= machine.target.lanes

@@ -50,7 +50,8 @@ def tile_cycles(rows: int, columns: int, height: int, vectors: int, lanes: int) 
 
 def tile_shape(target: Target, lanes: int, rows: Size, columns: Size) -> tuple[int, int]:
     """The rows and vectors of the tile that takes the fewest cycles for a product of this size."""
-    m, n = max(sizes.typical(rows), 1), max(sizes.typical(columns), 1)
+    # A wide tile of few rows is slow for many, while a tall one has variants for few.
+    m, n = (int(max(min(max(sizes.typical(x), 48), sizes.interval(x)[1]), 1)) for x in (rows, columns))
     shapes = [(min(tallest_tile(target, vectors), m), vectors) for vectors in range(1, SUMS_IN_FLIGHT + 1)]
     return min(shapes, key=lambda shape: tile_cycles(m, n, shape[0], shape[1], lanes))
 
