@@ -197,20 +197,6 @@ def test_lstm_takes_the_batch_first():
     assert_close(got, want)
 
 
-@pytest.mark.parametrize(
-    ("extra", "attributes", "message"),
-    [
-        ([], {"clip": 1.0}, "clip"),
-        ([], {"activations": ["Relu", "Tanh", "Tanh"]}, "activations"),
-        ([np.int32([5, 3])], {}, "fill the time axis"),
-        ([None, None, None, floats(1, 9)], {}, "peepholes"),
-    ],
-)
-def test_lstm_refuses_what_it_would_get_wrong(extra, attributes, message):
-    with pytest.raises(PlanishError, match=message):
-        import_model(single_node("LSTM", floats(5, 2, 4), *lstm_inputs(1)[0], *extra, **attributes))
-
-
 @pytest.mark.parametrize("attributes", [{}, {"is_causal": 1, "scale": 0.3}, {"softcap": 2.0}])
 @pytest.mark.parametrize(
     "mask", [None, floats(3, 7), floats(2, 1, 3, 7) > -1], ids=["none", "added", "boolean"]

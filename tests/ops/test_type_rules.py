@@ -8,6 +8,7 @@ from planish.errors import InvalidIR
 from planish.ir.dtype import DType
 from planish.ir.expression import Fn
 from planish.ir.tensor import TensorType, Value
+from planish.ops import cells
 
 
 def tensors_of(dtype):
@@ -40,7 +41,11 @@ WINDOW = sliding((1, 6, 9), (3,), stride=2)
         (ops.Conv(WINDOW, 2), (f32(N, 6, 9), f32(10, 3, 3)), f32(N, 10, 4)),
         (ops.Pool(Fn.MAX, WINDOW), (u8(N, 6, 9),), u8(N, 6, 4)),
         (ops.Attention(1, (0.0,)), (f32(2, N, 4), f32(M, 4), f32(M, 5), flag(M)), f32(2, N, 5)),
-        (ops.Lstm(), (f32(N, 2, 12), f32(3, 12), f32(2, 3), f32(2, 3)), f32(N, 2, 3)),
+        (
+            ops.Recurrent(cells.lstm(DType.F32)),
+            (f32(2, 3), f32(2, 3), f32(3, 12), f32(N, 2, 12)),
+            f32(N, 2, 3),
+        ),
     ],
 )
 def test_the_result_has_this_type(op, inputs, result):
@@ -82,7 +87,7 @@ def test_the_result_has_this_type(op, inputs, result):
         (ops.Pool(Fn.MUL, WINDOW), (f32(1, 6, 9),), "no pooling"),
         (ops.Attention(1), (f32(2, 4), f32(3, 4), f32(5, 4)), "do not fit"),
         (ops.Attention(1, (None,)), (f32(2, 4), f32(3, 4), f32(3, 4), flag(3)), "unfit"),
-        (ops.Lstm(), (f32(5, 2, 12), f32(12, 3), f32(2, 3), f32(2, 3)), "do not make an LSTM"),
+        (ops.Recurrent(cells.simple(DType.F32)), (f32(2, 3), f32(3, 4), f32(5, 2, 3)), "do not fit its cell"),
     ],
 )
 def test_unfit_inputs_are_refused_with_the_reason(op, inputs, complaint):

@@ -8,6 +8,7 @@ from support.sketches import M, N
 from planish import ops
 from planish.ir.dtype import DType
 from planish.ir.expression import Fn
+from planish.ops import cells
 
 F64, I32, I64, BOOL = DType.F64, DType.I32, DType.I64, DType.BOOL
 
@@ -245,14 +246,35 @@ def masked_attention(g):
     g.expect("causal", _attend(g, (2,), M, N, 5, 9, (-np.inf, causal)))
 
 
+def _recur(g, cell, time, batch, units, reverse=False):
+    """Inputs after the first vary with the unit if they are numbers, and with all else if they are flags."""
+    dtype = cell.states[0].dtype
+    inputs = [g.given(batch, units, dtype=dtype) for _ in cell.states]
+    inputs += [g.weights(units, len(part.gates) * units, dtype=dtype, depth=units) for part in cell.products]
+    inputs.append(g.given(time, batch, len(cell.inputs[0]) * units, dtype=dtype))
+    for slots in cell.inputs[1:]:
+        shape = (time, batch, 1) if slots[0].dtype is BOOL else (1, 1, len(slots) * units)
+        inputs.append(g.given(*shape, dtype=slots[0].dtype))
+    return g.add_all(ops.Recurrent(cell, reverse), *inputs)
+
+
+def other_cells(g):
+    f32 = DType.F32
+    g.expect("simple", _recur(g, cells.simple(f32), 3, 7, 19)[0])
+    g.expect("one unit", _recur(g, cells.simple(f32), 3, 1, 1)[0])
+    g.expect("two products", _recur(g, cells.gru(f32, reset_last=False), 4, 1, 37, True)[0])
+    g.expect("two products, pausing", _recur(g, cells.pausing(cells.gru(f32, reset_last=False)), N, 7, 9)[0])
+    g.expect("reset last", relu(g, _recur(g, cells.gru(f32, reset_last=True), 3, M, 27)[0]))
+    g.expect("peepholes", _recur(g, cells.lstm(F64, peepholes=True, coupled=True), 3, 3, 5)[1])
+
+
 def recurrences(g):
     for name, time, batch, units, reverse in [
         ("one sequence", 7, 1, 37, False),
         ("reversed batch", 3, 7, 11, True),
         ("symbolic", N, M, 5, False),
     ]:
-        inputs = g.given(time, batch, 4 * units), g.weights(units, 4 * units, depth=units)
-        hidden, cell = g.add_all(ops.Lstm(reverse), *inputs, g.given(batch, units), g.given(batch, units))
+        hidden, cell = _recur(g, cells.lstm(DType.F32), time, batch, units, reverse)
         g.expect(f"{name}, hidden", hidden)
         if reverse:
             g.expect(f"{name}, cell", cell)
@@ -269,7 +291,7 @@ FAMILIES = {
     for build in (
         *(movement, gathers, rows, sorts, scatters, long_sums, products, large_products, symbolic_products),
         *(convolutions, grouped_convolutions, wide_convolutions, symbolic_convolutions),
-        *(windows, separable_blocks, attention, masked_attention, recurrences),
+        *(windows, separable_blocks, attention, masked_attention, recurrences, other_cells),
     )
 } | {"exact_convolutions": Family(wide_convolutions, fast_algorithms=False)}
 

@@ -10,6 +10,7 @@ from planish.ir import size as sizes
 from planish.ir.dtype import DType
 from planish.ir.expression import Fn
 from planish.ir.size import Symbol
+from planish.ops import cells
 
 _EXTENTS = (1, 1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 33)
 _MOST_ELEMENTS = 60_000
@@ -282,7 +283,8 @@ class RandomGraph(Sketch):
             units = self._fixed()
             states = [self._other((x.shape[1], units), x.dtype) for _ in range(2)]
             weights = self.weights(units, 4 * units, dtype=x.dtype, depth=units)
-            results = self.add_all(ops.Lstm(self._chance(0.5)), self.dense(x, 4 * units), weights, *states)
+            op = ops.Recurrent(cells.lstm(x.dtype), self._chance(0.5))
+            results = self.add_all(op, *states, weights, self.dense(x, 4 * units))
             return self.apply(Fn.SUB, *results) if self._chance(0.3) else self.random.choice(results)
 
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from planish.ir import expression as ex
 from planish.ir import size as sizes
@@ -21,6 +21,7 @@ from planish.ir.size import Size, Symbol
 from planish.ir.tensor import Value
 
 Axes: TypeAlias = tuple[Symbol, ...]
+_Part = TypeVar("_Part")
 
 
 @dataclass(frozen=True)
@@ -112,18 +113,42 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class Recurrence:
-    """States carried through time. The stage's axes are time, batch and unit; its stores read `states`.
+class Product:
+    """A vector over a cell's units, times one square matrix for each of `gates`."""
 
-    The operands are the gates' inputs, the recurrent weights, and each state's first value. At each step, a
-    gate is its input plus the first state times the weights, summed over `depth`.
+    source: Expr  # Reads the cell's states and inputs, and the gates of earlier products.
+    gates: tuple[Slot, ...]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One step of a recurrent layer, written for one unit."""
+
+    states: tuple[Slot, ...]
+    products: tuple[Product, ...]
+    inputs: tuple[tuple[Slot, ...], ...]  # For each tensor that it is given, an element for each gate.
+    updates: tuple[Expr, ...]  # Each state's next value, from all of those.
+
+    @property
+    def groups(self) -> tuple[tuple[Slot, ...], ...]:
+        return *(product.gates for product in self.products), *self.inputs
+
+    def divide(self, parts: Sequence[_Part]) -> tuple[Sequence[_Part], Sequence[_Part], Sequence[_Part]]:
+        """Those for the states, those for the products, and those for the inputs."""
+        first, second = len(self.states), len(self.states) + len(self.products)
+        return parts[:first], parts[first:second], parts[second:]
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """States carried through time. The stage's axes are time, batch and unit; its stores read the states.
+
+    The operands are each state's first value, each product's weights, and the cell's inputs.
     """
 
     gate: Symbol
     depth: Symbol
-    gates: tuple[Slot, ...]
-    states: tuple[Slot, ...]
-    updates: tuple[Expr, ...]  # Each state's next value, from `gates` and `states`.
+    cell: Cell
     reverse: bool
 
 

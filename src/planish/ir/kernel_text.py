@@ -10,7 +10,7 @@ from planish.errors import InvalidIR
 from planish.ir import expression as ex
 from planish.ir import size as sizes
 from planish.ir.expression import Expr, Slot
-from planish.ir.kernel import Kernel, Reduction, Stage
+from planish.ir.kernel import Cell, Kernel, Reduction, Stage
 from planish.ir.size import Size, Symbol
 from planish.ir.tensor import Value
 
@@ -31,6 +31,17 @@ def format_kernel(kernel: Kernel) -> str:
     return "\n".join(lines)
 
 
+def format_cell(cell: Cell) -> list[str]:
+    lines = [f"given {_attribute(group, [])}" for group in cell.inputs]
+    for product in cell.products:
+        source = _expression(product.source, lines)
+        lines.append(f"{_attribute(product.gates, [])} = {source} @ weights")
+    for state, update in zip(cell.states, cell.updates, strict=True):
+        value = _expression(update, lines)
+        lines.append(f"next {state.name} = {value}")
+    return [line.strip() for line in lines]
+
+
 def _ranges(axes: Iterable[Symbol]) -> str:
     return f"({', '.join(f'{axis} < {axis.extent}' for axis in axes)})"
 
@@ -45,6 +56,8 @@ def _attribute(value: object, lines: list[str]) -> str:
             return ", ".join(_attribute(item, lines) for item in value)
         case Symbol():
             return f"{value} < {value.extent}"
+        case Cell():
+            return "; ".join(format_cell(value))
         case Reduction():
             return f"{value.result.name} = {value.function} of {_expression(value.value, lines)}"
         case Expr():

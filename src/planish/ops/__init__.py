@@ -3,14 +3,14 @@
 from planish.ops.attention import Attention
 from planish.ops.builder import GraphBuilder
 from planish.ops.control import If, Loop, Measure
-from planish.ops.elementwise import Cast, Elementwise
+from planish.ops.elementwise import BitCast, Cast, Elementwise
 from planish.ops.indexing import Gather, GatherElements, GatherND
 from planish.ops.interpreter import evaluate_graph
 from planish.ops.linear import Conv, MatMul
 from planish.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from planish.ops.ordering import Scatter, Sort
 from planish.ops.pooling import Pool
-from planish.ops.recurrent import Lstm
+from planish.ops.recurrent import Recurrent
 from planish.ops.reductions import ArgReduce, CumProd, CumSum, Normalize, Reduce, Softmax
 from planish.ops.sources import Constant, Iota, Sizes
 from planish.ops.windows import Sliding
@@ -18,6 +18,7 @@ from planish.ops.windows import Sliding
 __all__ = [
     "ArgReduce",
     "Attention",
+    "BitCast",
     "Broadcast",
     "Cast",
     "Concat",
@@ -33,12 +34,12 @@ __all__ = [
     "If",
     "Iota",
     "Loop",
-    "Lstm",
     "MatMul",
     "Measure",
     "Normalize",
     "Pad",
     "Pool",
+    "Recurrent",
     "Reduce",
     "Reshape",
     "Scatter",

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from planish.ir import expression as ex
@@ -20,27 +21,27 @@ from planish.schedules.tiles import SUMS_IN_FLIGHT, Stream, multiply, tallest_ti
 @dataclass(frozen=True)
 class RecurrenceTemplate(Template):
     height: int  # Rows of the batch in a task.
-    vectors: int  # Of units, for each gate.
+    vectors: tuple[int, ...]  # For each product, how many of each gate's are in a tile.
     lanes: int
 
     @staticmethod
     def default(stage: Stage, machine: Machine) -> RecurrenceTemplate:
         anchor = stage.anchor
         assert isinstance(anchor, Recurrence)
-        gates, lanes = len(anchor.gates), machine.lanes(anchor.states[0].dtype)
+        counts = [len(product.gates) for product in anchor.cell.products]
+        lanes = machine.lanes(anchor.cell.states[0].dtype)
         if isinstance(batch := stage.axes[1].extent, int) and batch > 2:
-            return RecurrenceTemplate(tallest_tile(machine.target, gates), 1, lanes)
-        return RecurrenceTemplate(1, -(-SUMS_IN_FLIGHT // gates), lanes)
-
-    @property
-    def width(self) -> int:
-        return self.vectors * self.lanes
+            vectors = tuple(-(-2 // gates) for gates in counts)
+            return RecurrenceTemplate(tallest_tile(machine.target, max(2, *counts)), vectors, lanes)
+        return RecurrenceTemplate(1, tuple(-(-SUMS_IN_FLIGHT // gates) for gates in counts), lanes)
 
     def stagings(self, stage: Stage) -> Mapping[int, Staging]:
         anchor, unit = stage.anchor, stage.axes[2]
         assert isinstance(anchor, Recurrence)
+        order = unit, anchor.depth, anchor.gate
         return {
-            1: Staging(layout_for(stage.operands[1], (unit, anchor.depth, anchor.gate), unit, self.width))
+            number: Staging(layout_for(stage.operands[number], order, unit, vectors * self.lanes))
+            for number, vectors in enumerate(self.vectors, len(anchor.cell.states))
         }
 
     def build(self, stage: Stage, b: Emitter, machine: Machine) -> Size:
@@ -50,74 +51,83 @@ class RecurrenceTemplate(Template):
 
 class _Recurrence:
     def __init__(self, config: RecurrenceTemplate, stage: Stage, anchor: Recurrence, b: Emitter) -> None:
-        self.config, self.stage, self.anchor, self.b = config, stage, anchor, b
+        self.config, self.stage, self.anchor, self.cell, self.b = config, stage, anchor, anchor.cell, b
         self.time, self.batch, self.unit = stage.axes
-        self.dtype, self.whole = anchor.states[0].dtype, Lanes(config.lanes, config.lanes)
-        self.blocks = sizes.ceil_divide(self.unit.extent, config.width)
-        self.line = self.blocks * config.width
-        self.states = [b.allocate("state", self.dtype, config.height * self.line) for _ in anchor.states]
-        self.gates = [b.allocate("gate", self.dtype, config.height * self.line) for _ in anchor.gates]
+        self.firsts, self.weights, self.inputs = self.cell.divide(stage.operands)
+        self.dtype, self.whole = self.cell.states[0].dtype, Lanes(config.lanes, config.lanes)
+        self.line = sizes.round_up(self.unit.extent, math.lcm(*config.vectors) * config.lanes)
+        self.gates = [gate for product in self.cell.products for gate in product.gates]
+        held: list[Expr] = [*self.cell.states, *self.gates, *(part.source for part in self.cell.products)]
+        self.memories = {
+            x: b.allocate("held", self.dtype, config.height * self.line) for x in dict.fromkeys(held)
+        }
 
     def build(self) -> Size:
-        b, config, steps = self.b, self.config, self.time.extent
+        b, config, cell, steps = self.b, self.config, self.cell, self.time.extent
         (task,) = b.tasks(sizes.ceil_divide(self.batch.extent, config.height))
         for _, first, height in row_tiles(b, self.batch.extent, config.height, task, task + 1):
-            for row in b.loop("row", height):
-                for at, lanes in b.vectors(self.unit.extent, config.lanes):
-                    point = {self.batch: first + row, self.unit: at + lanes.symbol}
-                    for state, operand in zip(self.states, self.stage.operands[2:], strict=True):
-                        b.write(
-                            state, row * self.line + at, b.value(ex.substitute(operand.element, point), lanes)
-                        )
+            for point, place, lanes in self._vectors(first, height, 0):
+                for state, operand in zip(cell.states, self.firsts, strict=True):
+                    b.write(
+                        self.memories[state], place, b.value(ex.substitute(operand.element, point), lanes)
+                    )
             for step in b.loop("step", steps):
-                for turn in b.loop("block", self.blocks):
-                    # Every other step goes backwards, to start with the weights that are still in cache.
-                    block = b.index(
-                        "block", turn + step % 2 * (self.blocks - 1 - 2 * turn), 0, self.blocks - 1
-                    )
-                    self._multiply(height, block)
-                for row in b.loop("row", height):
-                    self._update(
-                        {
-                            self.time: steps - 1 - step if self.anchor.reverse else step,
-                            self.batch: first + row,
-                        },
-                        row,
-                    )
-        each = 2 * len(self.gates) * self.anchor.depth.extent + arithmetic(*self.anchor.updates)
+                time = steps - 1 - step if self.anchor.reverse else step
+                for number, product in enumerate(cell.products):
+                    if product.source not in cell.states:
+                        for point, place, lanes in self._vectors(first, height, time):
+                            (source,) = self._filled([product.source], point, place)
+                            b.write(self.memories[product.source], place, b.value(source, lanes))
+                    blocks = sizes.ceil_divide(self.unit.extent, config.vectors[number] * config.lanes)
+                    for turn in b.loop("block", blocks):
+                        # Every other step goes backwards, to start with the weights that are still in cache.
+                        block = b.index("block", turn + step % 2 * (blocks - 1 - 2 * turn), 0, blocks - 1)
+                        self._multiply(number, height, block)
+                for point, place, lanes in self._vectors(first, height, time):
+                    self._update(point, place, lanes)
+        each = 2 * len(self.gates) * self.anchor.depth.extent + arithmetic(*cell.updates)
         return sizes.product(extents(self.stage.axes)) * each
 
-    def _multiply(self, height: int, block: Size) -> None:
-        b, config, anchor = self.b, self.config, self.anchor
-        weights = self.stage.operands[1].element
+    def _vectors(
+        self, first: Size, height: int, time: Size
+    ) -> Iterator[tuple[dict[Symbol, Size], Size, Lanes]]:
+        """Each vector of the task's rows: its point in the stage, its place in scratch, and its lanes."""
+        for row in self.b.loop("row", height):
+            for at, lanes in self.b.vectors(self.unit.extent, self.config.lanes):
+                point = {self.time: time, self.batch: first + row, self.unit: at + lanes.symbol}
+                yield point, row * self.line + at, lanes
+
+    def _multiply(self, number: int, height: int, block: Size) -> None:
+        b, anchor, lanes, product = self.b, self.anchor, self.config.lanes, self.cell.products[number]
+        weights, width = self.weights[number].element, self.config.vectors[number] * lanes
         assert isinstance(weights, Load)
-        columns = [
-            (gate, at) for gate in range(len(self.gates)) for at in range(0, config.width, config.lanes)
-        ]
-        tile = zero_tile(b, self.dtype, config.lanes, height, len(columns))
-        panel = sizes.substitute(weights.index[0], {anchor.depth: 0, self.unit: block * config.width})
+        columns = [(gate, at) for gate in range(len(product.gates)) for at in range(0, width, lanes)]
+        tile = zero_tile(b, self.dtype, lanes, height, len(columns))
+        panel = sizes.substitute(weights.index[0], {anchor.depth: 0, self.unit: block * width})
         vectors = [sizes.substitute(panel, {anchor.gate: gate}) + at for gate, at in columns]
-        left = Stream(self.states[0], [row * self.line for row in range(height)], 1)
+        left = Stream(self.memories[product.source], [row * self.line for row in range(height)], 1)
         right = Stream(b.memories[weights.tensor], vectors, sizes.stride(weights.index[0], anchor.depth) or 0)
         multiply(b, tile, anchor.depth.extent, left, right)
         for row, sums in enumerate(tile):
             for (gate, at), total in zip(columns, sums, strict=True):
-                b.write(self.gates[gate], row * self.line + block * config.width + at, total)
+                b.write(self.memories[product.gates[gate]], row * self.line + block * width + at, total)
 
-    def _update(self, point: dict[Symbol, Size], row: Size) -> None:
-        b, anchor = self.b, self.anchor
-        for at, lanes in b.vectors(self.unit.extent, self.config.lanes):
-            here, place = point | {self.unit: at + lanes.symbol}, row * self.line + at
-            slots: dict[Expr, Expr] = {
-                slot: b.slot(b.read(memory, place, self.whole))
-                for slot, memory in zip(anchor.states, self.states, strict=True)
-            }
-            for number, (slot, memory) in enumerate(zip(anchor.gates, self.gates, strict=True)):
-                given = ex.substitute(self.stage.operands[0].element, here | {anchor.gate: number})
-                slots[slot] = ex.apply(ex.Fn.ADD, given, b.slot(b.read(memory, place, self.whole)))
-            updated = [b.value(ex.replace(update, slots), lanes) for update in anchor.updates]
-            for memory, value in zip(self.states, updated, strict=True):
-                b.write(memory, place, value)
-            b.stores(
-                self.stage.stores, here, dict(zip(anchor.states, map(b.slot, updated), strict=True)), lanes
-            )
+    def _filled(self, roots: list[Expr], point: dict[Symbol, Size], place: Size) -> list[Expr]:
+        """Expressions of the cell, with what its slots stand for at one vector."""
+        b, used = self.b, set(ex.walk(*roots))
+        slots: dict[Expr, Expr] = {
+            slot: b.slot(b.read(self.memories[slot], place, self.whole))
+            for slot in (*self.cell.states, *self.gates)
+            if slot in used
+        }
+        for group, operand in zip(self.cell.inputs, self.inputs, strict=True):
+            for gate, slot in enumerate(group):
+                slots[slot] = ex.substitute(operand.element, point | {self.anchor.gate: gate})
+        return [ex.replace(root, slots) for root in roots]
+
+    def _update(self, point: dict[Symbol, Size], place: Size, lanes: Lanes) -> None:
+        b, states = self.b, self.cell.states
+        updated = [b.value(update, lanes) for update in self._filled(list(self.cell.updates), point, place)]
+        for state, value in zip(states, updated, strict=True):
+            b.write(self.memories[state], place, value)
+        b.stores(self.stage.stores, point, dict(zip(states, map(b.slot, updated), strict=True)), lanes)

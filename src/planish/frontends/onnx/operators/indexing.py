@@ -73,6 +73,17 @@ def _symbolic_progression(g: ModelBuilder, indices: Value) -> tuple[Size, int] |
     return None
 
 
+def from_the_front(g: ModelBuilder, positions: Value, extent: Size) -> Value:
+    """Positions as int64, negative ones counted from the end. One outside the axis fails the run."""
+    return g.add(ops.Gather(0), g.positions(extent), positions)
+
+
+def below(g: ModelBuilder, numbers: Value, limit: Size) -> Value:
+    """The same int64 numbers. One that is negative, or not below the limit, fails the run."""
+    too_low = g.apply(Fn.MIN, numbers, g.scalar(-1 - limit))
+    return from_the_front(g, g.apply(Fn.SELECT, g.apply(Fn.LESS, numbers, 0), too_low, numbers), limit)
+
+
 @family.converts("Gather")
 def _gather(g: ModelBuilder, node: Call) -> Value:
     table, indices = node.inputs
@@ -123,7 +134,8 @@ def _reverse_sequence(g: ModelBuilder, node: Call) -> Value:
     x, batch, time = node.input(0, least_rank=2), node.integer("batch_axis"), node.integer("time_axis")
     require({batch, time} == {0, 1}, "its batch_axis and time_axis must be 0 and 1, in some order")
     lengths = g.conform(node.input(1), [x.shape[batch]], "needs one length for each sequence")
-    lengths, steps = g.along(lengths, batch, x.rank), g.positions(x.shape[time], time, x.rank)
+    lengths = g.along(below(g, lengths, x.shape[time] + 1), batch, x.rank)
+    steps = g.positions(x.shape[time], time, x.rank)
     mirrored = g.apply(Fn.SUB, g.apply(Fn.SUB, lengths, 1), steps)
     positions = g.apply(Fn.SELECT, g.apply(Fn.LESS, steps, lengths), mirrored, steps)
     return g.add(ops.GatherElements(time), x, g.broadcast(positions, x.shape))

@@ -1,4 +1,4 @@
-"""Reductions and running sums."""
+"""Reductions and running sums and products."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def _without(g: ModelBuilder, node: Call, y: Value, axes: Sequence[int]) -> Valu
     return y if node.flag("keepdims") else g.reshape(y, [n for a, n in enumerate(y.shape) if a not in axes])
 
 
-@family.converts(*_REDUCTIONS, note="Constant axes.")
+@family.converts(*_REDUCTIONS)
 def _reduction(g: ModelBuilder, node: Call) -> Value:
     source, name = node.input(0), node.schema.name
     axes = checked_axes(node.listed("axes", 1) or [], source.rank)
@@ -86,14 +86,15 @@ def _arg(g: ModelBuilder, node: Call) -> Value:
     return _without(g, node, arg_reduce(g, x, function, axis, last=node.flag("select_last_index")), [axis])
 
 
-@family.converts("CumSum", note="Constant axis.")
-def _cumulative_sum(g: ModelBuilder, node: Call) -> Value:
+@family.converts("CumSum", "CumProd")
+def _running(g: ModelBuilder, node: Call) -> Value:
     x, reverse = g.widen(node.input(0)), node.flag("reverse")
     node.scalar(1)
     (axis,) = checked_axes([int(node.array(1).item())], x.rank)
+    op, neutral = (ops.CumSum(axis), 0) if node.schema.name == "CumSum" else (ops.CumProd(axis), 1)
     x = g.flip(x, axis) if reverse else x
     if node.flag("exclusive"):
         zeros = (0,) * x.rank
-        x = g.take(g.pad(x, replaced(zeros, axis, 1), zeros), axis, 0, x.shape[axis])
-    y = g.add(ops.CumSum(axis), x)
+        x = g.take(g.pad(x, replaced(zeros, axis, 1), zeros, neutral), axis, 0, x.shape[axis])
+    y = g.add(op, x)
     return g.cast(g.flip(y, axis) if reverse else y, node.input(0).dtype)
