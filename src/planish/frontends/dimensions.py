@@ -62,6 +62,14 @@ class Dimensions:
         _require_known("dims", "symbolic size", dims, self._ranges)
         sources = {name: f"dims gives {bounds}" for name, bounds in dims.items()}
         self._ranges.update((name, _checked_range(name, bounds)) for name, bounds in dims.items())
+        # What to optimise for: a batch of few, an image of some hundreds of pixels a side, else 64. A model
+        # that needs a length of many, such as a window of samples, is usually given many times that.
+        self._usual = {
+            name: 2 if axis == 0 else 224
+            for shape in (declared.shape or () for declared in inputs)
+            for axis, name in enumerate(shape)
+            if isinstance(name, str) and ((axis == 0 and len(shape) > 1) or (axis > 1 and len(shape) > 3))
+        }
         self._inputs = [(x, self._pinned(x, shapes.get(x.name), sources)) for x in inputs]
 
     def __contains__(self, name: str) -> bool:
@@ -139,7 +147,8 @@ class Dimensions:
         known = self._ranges[name]
         if known.low == known.high:
             return known.low
-        return Symbol(name, known.low, None if math.isinf(known.high) else int(known.high))
+        high = None if math.isinf(known.high) else int(known.high)
+        return Symbol(name, known.low, high, max(self._usual.get(name, 64), 64 * (known.low - 1)))
 
     def _merge(self, first: str, second: str) -> None:
         kept, dropped = sorted((self._root(first), self._root(second)), key=self._order.__getitem__)

@@ -134,7 +134,7 @@ def _on_ratios(function: Fn, *arguments: Ratio) -> Element:
 
 
 def _cast(dtype: DType, element: Element) -> Element:
-    if dtype.is_half:
+    if dtype is not dtype.computed:
         raise _InexpressibleError
     if dtype.is_float:
         return element if isinstance(element, Ratio) else Ratio(element, 1)
@@ -171,7 +171,7 @@ def _elements(array: Array) -> Array:
     if array.dtype == object:
         return array
     dtype = DType.of(array.dtype)
-    if dtype.is_half:
+    if dtype is not dtype.computed:
         raise _InexpressibleError
     return _each(_ratio if dtype.is_float else int, array)
 

@@ -18,7 +18,7 @@ from planish.ir.size import Size
 from planish.ir.tensor import Value
 
 if TYPE_CHECKING:
-    from planish.frontends.builder import ModelBuilder
+    from planish.frontends.knowledge import KnowingBuilder
 
 SMALL = 64  # The most elements that a tensor of sizes may have.
 _DEEPEST = 24  # How many nodes are followed.
@@ -36,7 +36,7 @@ def is_small(value: Value) -> bool:
     return all(isinstance(n, int) for n in value.shape) and sizes.at_most(value.count, SMALL)
 
 
-def elements(g: ModelBuilder, value: Value) -> list[Size | Unknown]:
+def elements(g: KnowingBuilder, value: Value) -> list[Size | Unknown]:
     """Each element of an integer tensor of fixed shape, as a size or as where it first appears.
 
     concat([batch, 192], length)   ->   [batch, 192, Unknown(length, 0)]
@@ -89,7 +89,7 @@ def _folded(node: Node, arguments: tuple[Size | Unknown, ...]) -> Size | None:
     return None if result is None else result.item()
 
 
-def lower_bound(g: ModelBuilder, value: Value, depth: int = _DEEPEST) -> float:
+def lower_bound(g: KnowingBuilder, value: Value, depth: int = _DEEPEST) -> float:
     """A number that no element is below, as far as clamps and constants show; NaN is not counted."""
     node = g.producers.get(value)
     if is_small(value) and (array := g.known_array(value)) is not None:
@@ -111,7 +111,7 @@ def lower_bound(g: ModelBuilder, value: Value, depth: int = _DEEPEST) -> float:
     return value.dtype.lowest
 
 
-def deciding_inputs(g: ModelBuilder, *values: Value) -> list[str]:
+def deciding_inputs(g: KnowingBuilder, *values: Value) -> list[str]:
     """The inputs whose elements the values follow from; none unless all are small."""
     seen, pending, inputs = set(values), list(values), set(g.inputs)
     while pending:

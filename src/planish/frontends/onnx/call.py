@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 from onnx import AttributeProto, GraphProto, SparseTensorProto, TensorProto, helper
@@ -12,12 +12,14 @@ from onnx.defs import OpSchema
 from planish.errors import PlanishError
 from planish.frontends.builder import ModelBuilder
 from planish.frontends.dimensions import LARGEST_BOUND
+from planish.frontends.onnx.containers import Item, TensorList, describe
 from planish.ir.dtype import Array, DType
 from planish.ir.size import Size
 from planish.ir.tensor import Value
 from planish.ops.base import require
 
 _LONGEST_LIST = 1 << 20  # Of an input that holds axes, sizes or scales.
+_MOST_MEASURED = 1 << 12
 
 
 class Context(Protocol):
@@ -28,8 +30,8 @@ class Context(Protocol):
 
     def read(self, tensor: TensorProto | SparseTensorProto) -> Array: ...
 
-    def inline(self, graph: GraphProto) -> list[Value]:
-        """Convert a subgraph that has no inputs, and give its outputs."""
+    def inline(self, graph: GraphProto, arguments: Sequence[Item] = ()) -> list[Item]:
+        """Convert a subgraph, and give its outputs."""
 
     def expand(self, node: Call) -> list[Value]:
         """Convert the function body that the standard gives for the node."""
@@ -48,6 +50,7 @@ class Call:
     arguments: Sequence[Value | None]
     results: Sequence[str]  # Empty names stand for outputs that are left out.
     attributes: Mapping[str, AttributeProto]
+    containers: Mapping[int, Item] = field(default_factory=dict)  # Their places in `arguments` hold None.
 
     def __post_init__(self) -> None:
         schema, declared = self.schema, self.schema.attributes
@@ -71,6 +74,9 @@ class Call:
         return [self.input(number) for number in range(len(self.arguments))]
 
     def optional(self, number: int) -> Value | None:
+        if number in self.containers:
+            found = describe(self.containers[number])
+            raise PlanishError(f"{self._describe(number)} must be a tensor, but is {found}")
         return self.arguments[number] if number < len(self.arguments) else None
 
     def input(self, number: int, rank: int | None = None, *, least_rank: int = 0) -> Value:
@@ -81,6 +87,15 @@ class Call:
             wanted = f"at least {least_rank}" if rank is None else rank
             raise PlanishError(f"{self._describe(number)} must have {wanted} axes, but is {value.type}")
         return value
+
+    def item(self, number: int) -> Item:
+        return self.containers[number] if number in self.containers else self.input(number)
+
+    def sequence(self, number: int) -> tuple[Value, ...]:
+        item = self.item(number)
+        if not isinstance(item, TensorList):
+            raise PlanishError(f"{self._describe(number)} must be a sequence, but is {describe(item)}")
+        return item.tensors
 
     def scalar(self, number: int) -> Value:
         value = self.input(number)
@@ -99,6 +114,8 @@ class Call:
         g, value = self.context.builder, self._short(number)
         if not isinstance(value.count, int):
             raise self._unknown(number, "a list of fixed length")
+        fits = value.count <= _MOST_MEASURED or g.is_known(value)
+        require(fits, f"{self._describe(number)} is far too large: {value.type}")
         if value.dtype.is_float and g.known_sizes(value) is None:
             raise self._unknown(number, "whole numbers")
         return g.cast(g.reshape(value, [value.count]), DType.I64)
@@ -148,6 +165,20 @@ class Call:
     def wants(self, number: int) -> bool:
         return number < len(self.results) and bool(self.results[number])
 
+    # Subgraphs.
+
+    def run(self, name: str, arguments: Sequence[Item], count: int) -> list[Item]:
+        """Convert the subgraph in an attribute, which must have `count` outputs."""
+        graph = self.attribute(name)
+        require(len(graph.output) == count, f"its {name} has {len(graph.output)} outputs, not {count}")
+        return self.context.inline(graph, arguments)
+
+    @staticmethod
+    def tensors(items: Sequence[Item]) -> list[Value]:
+        for item in items:
+            require(isinstance(item, Value), f"its body gives {describe(item)} where a tensor is needed")
+        return [item for item in items if isinstance(item, Value)]
+
     # Attributes.
 
     def attribute(self, name: str, default: object = None) -> Any:
@@ -195,7 +226,7 @@ def checked_axes(axes: Sequence[int], rank: int) -> list[int]:
 
 
 # A converter may leave off trailing outputs that it cannot give; reading one of those is then an error.
-Converter: TypeAlias = Callable[[ModelBuilder, Call], Value | Sequence[Value]]
+Converter: TypeAlias = Callable[[ModelBuilder, Call], Item | Sequence[Item]]
 
 
 @dataclass(frozen=True)
@@ -203,6 +234,7 @@ class Operator:
     convert: Converter
     note: str  # Limits, for the table of operators in the docs.
     schema: OpSchema | None = None  # For one outside the standard, which is listed as "domain.Name".
+    containers: bool = False  # Whether it may be given sequences and optionals.
 
 
 class Family:
@@ -213,10 +245,10 @@ class Family:
         self.operators: dict[str, Operator] = {}
 
     def converts(
-        self, *names: str, note: str = "", schema: OpSchema | None = None
+        self, *names: str, note: str = "", schema: OpSchema | None = None, containers: bool = False
     ) -> Callable[[Converter], Converter]:
         def register(convert: Converter) -> Converter:
-            self.operators.update(dict.fromkeys(names, Operator(convert, note, schema)))
+            self.operators.update(dict.fromkeys(names, Operator(convert, note, schema, containers)))
             return convert
 
         return register

@@ -1,4 +1,4 @@
-"""Walks an ONNX model, node by node, into a Graph. Functions and decided branches are inlined."""
+"""Walks an ONNX model, node by node, into a Graph. Functions are inlined."""
 
 from __future__ import annotations
 
@@ -25,7 +25,9 @@ from onnx import (
 from planish.errors import NeedsInputs, PlanishError
 from planish.frontends.builder import ModelBuilder
 from planish.frontends.dimensions import Bounds, Dimensions, Shapes
+from planish.frontends.knowledge import Undecided
 from planish.frontends.onnx.call import Call
+from planish.frontends.onnx.containers import Absent, Item, TensorList, describe, flat_outputs
 from planish.frontends.onnx.functions import standard_body
 from planish.frontends.onnx.loading import load_model, subgraphs
 from planish.frontends.onnx.operators import OLDEST_OPSET, OPERATORS
@@ -60,7 +62,7 @@ def _located(error: PlanishError, where: str) -> PlanishError:
     message = f"{where}: {error.message}"
     if isinstance(error, NeedsInputs):
         return type(error)(error.names, message, error.hint)
-    return PlanishError(message, error.hint)
+    return (Undecided if isinstance(error, Undecided) else PlanishError)(message, error.hint)
 
 
 def _import(model: _Model, shapes: Shapes, dims: Mapping[str, Bounds], values: Mapping[str, Array]) -> Graph:
@@ -94,7 +96,9 @@ def _convert(model: _Model, dimensions: Dimensions, values: Mapping[str, Array])
             scope.values[x.name] = builder.constant(np.array(values[x.name]), x.dtype)
     scope.run(graph.node)
     outputs = {info.name: scope.lookup(info.name) for info in graph.output}
-    return builder.finish(outputs, [info.name for info in graph.input if info.name in constants])
+    return builder.finish(
+        flat_outputs(outputs), [info.name for info in graph.input if info.name in constants]
+    )
 
 
 def _opset(imports: Iterable[OperatorSetIdProto], default: int) -> int:
@@ -146,6 +150,8 @@ class _Model:
                     found[_listed_name(node)] += 1
             elif node.op_type not in OPERATORS:
                 found[str(node.op_type)] += 1
+            elif OPERATORS[node.op_type].schema is not None:
+                pass  # Not the standard's, though it is in that domain.
             elif version == 0:
                 raise PlanishError("the model names no opset; it is truncated, or was written without one")
             elif not _has_meaning(node.op_type, version):
@@ -174,7 +180,7 @@ class _Scope:
     model: _Model
     builder: ModelBuilder
     opset: int
-    values: dict[str, Value | PlanishError | None]  # An error is raised when read. None is an absent input.
+    values: dict[str, Item | PlanishError | None]  # An error is raised when read. None is an input left out.
     stored: Mapping[str, TensorProto | SparseTensorProto] = field(default_factory=dict)
     outer: _Scope | None = None  # Around a subgraph.
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # Of the function's caller.
@@ -203,7 +209,7 @@ class _Scope:
                 raise PlanishError(f"{subject}: its inputs and attributes do not fit ({error})") from error
         builder.origins, builder.subject = around
 
-    def lookup(self, name: str) -> Value:
+    def lookup(self, name: str) -> Item:
         value = self._optional(name)
         if value is None:
             raise PlanishError(f"no input, initializer or node gives the tensor {name!r}")
@@ -212,10 +218,14 @@ class _Scope:
     def read(self, tensor: TensorProto | SparseTensorProto) -> Array:
         return self.model.reader.read(tensor)
 
-    def inline(self, graph: GraphProto) -> list[Value]:
-        inner = dataclasses.replace(
-            self, values={}, stored=initializers(graph), outer=self, depth=self.depth + 1
-        )
+    def inline(self, graph: GraphProto, arguments: Sequence[Item] = ()) -> list[Item]:
+        stored, names = initializers(graph), [info.name for info in graph.input]
+        if len(names) != len(arguments):
+            names = [name for name in names if name not in stored]
+        if len(names) != len(arguments):
+            raise PlanishError(f"its subgraph has {len(names)} inputs, but is given {len(arguments)}")
+        values: dict[str, Item | PlanishError | None] = dict(zip(names, arguments, strict=True))
+        inner = dataclasses.replace(self, values=values, stored=stored, outer=self, depth=self.depth + 1)
         inner.run(graph.node)
         return [inner.lookup(info.name) for info in graph.output]
 
@@ -224,9 +234,9 @@ class _Scope:
             name: x.default_value for name, x in node.schema.attributes.items() if x.default_value.type
         }
         body = standard_body(node)
-        return self._call(body, node.arguments, node.results, defaults | dict(node.attributes))
+        return node.tensors(self._call(body, node.arguments, node.results, defaults | dict(node.attributes)))
 
-    def _optional(self, name: str) -> Value | None:
+    def _optional(self, name: str) -> Item | None:
         if name not in self.values:
             if name in self.stored:
                 arrays = {} if self.depth else self.model.arrays
@@ -242,12 +252,12 @@ class _Scope:
             raise found
         return found
 
-    def _define(self, name: str, value: Value) -> None:
+    def _define(self, name: str, value: Item) -> None:
         self.values[name] = value
-        if not self.depth:
+        if not self.depth and isinstance(value, Value):
             self.builder.label(value, name)
 
-    def _bind(self, node: NodeProto, results: Sequence[Value], subject: str) -> None:
+    def _bind(self, node: NodeProto, results: Sequence[Item], subject: str) -> None:
         for number, name in enumerate(node.output):
             if name in self.values or name in self.stored:
                 raise PlanishError(f"its output {name!r} is already an input or an initializer")
@@ -256,7 +266,7 @@ class _Scope:
             elif name:
                 self.values[name] = PlanishError(f"{name!r}, output {number} of {subject}, is not supported")
 
-    def _convert(self, node: NodeProto) -> Sequence[Value]:
+    def _convert(self, node: NodeProto) -> Sequence[Item]:
         arguments = [self._optional(name) if name else None for name in node.input]
         attributes = {
             x.name: self.attributes[x.ref_attr_name] if x.ref_attr_name else x
@@ -270,20 +280,24 @@ class _Scope:
             arguments.pop()
         operator = OPERATORS[_listed_name(node)]
         schema = operator.schema or defs.get_schema(node.op_type, self.opset)
-        call = Call(self, schema, self.opset, arguments, list(node.output), attributes)
+        tensors = [x if isinstance(x, Value) else None for x in arguments]
+        containers = {at: x for at, x in enumerate(arguments) if isinstance(x, TensorList | Absent)}
+        if containers and not operator.containers:
+            raise PlanishError(f"it takes only tensors, but is given {describe(containers.popitem()[1])}")
+        call = Call(self, schema, self.opset, tensors, list(node.output), attributes, containers)
         results = operator.convert(self.builder, call)
-        return [results] if isinstance(results, Value) else results
+        return results if isinstance(results, Sequence) else [results]
 
     def _call(
         self,
         function: FunctionProto,
-        arguments: Sequence[Value | None],
+        arguments: Sequence[Item | None],
         results: Sequence[str],
         attributes: Mapping[str, AttributeProto],
-    ) -> list[Value]:
+    ) -> list[Item]:
         if len(arguments) > len(function.input):
             raise PlanishError(f"it has {len(arguments)} inputs, but takes at most {len(function.input)}")
-        values: dict[str, Value | PlanishError | None] = dict.fromkeys(function.input)
+        values: dict[str, Item | PlanishError | None] = dict.fromkeys(function.input)
         values.update(zip(function.input, arguments, strict=False))
         opset = _opset(function.opset_import, self.opset)
         inner = _Scope(

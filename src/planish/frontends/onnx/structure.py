@@ -36,7 +36,8 @@ def declared_inputs(graph: GraphProto) -> list[DeclaredInput]:
             raise PlanishError(f"two inputs are named {info.name!r}")
         if not info.type.HasField("tensor_type"):
             kind = (info.type.WhichOneof("value") or "unknown").removesuffix("_type")
-            raise PlanishError(f"input {info.name!r} is of {kind} type, but only tensors are supported")
+            hint = "planish.onnx_backend takes these" if kind in ("sequence", "optional") else None
+            raise PlanishError(f"input {info.name!r} is of {kind} type, but only tensors are supported", hint)
         tensor = info.type.tensor_type
         shape: list[int | str] = []
         for axis, dim in enumerate(tensor.shape.dim):

@@ -13,6 +13,7 @@ from planish.frontends.folding import is_below
 from planish.frontends.onnx.call import Call, Family, checked_axes
 from planish.frontends.onnx.operators.sources import checked_shape, diagonal_offsets
 from planish.ir import size as sizes
+from planish.ir.dtype import DType
 from planish.ir.expression import Fn
 from planish.ir.size import Shape, Size
 from planish.ir.tensor import Value
@@ -41,37 +42,89 @@ def _clamped(at: Size, extent: Size, low: int, high: Size) -> Size:
     return sizes.minimum(sizes.maximum(at + is_below(at, 0) * extent, low), high)
 
 
-@family.converts("Slice", note="Constant axes and steps.")
+def _known_span(extent: Size, first: Size, end: Size, stride: int) -> tuple[Size, Size]:
+    """Where a slice starts, and how many elements it takes."""
+    if stride > 0:
+        start = _clamped(first, extent, 0, extent)
+        distance = _clamped(end, extent, 0, extent) - start
+    else:
+        start = _clamped(first, extent, 0, extent - 1)
+        distance = start - _clamped(end, extent, -1, extent - 1)
+    return start, sizes.maximum(sizes.ceil_divide(distance, abs(stride)), 0)
+
+
+def _computed_span(
+    g: ModelBuilder, extent: Size, first: Value, end: Value, stride: Value
+) -> tuple[Value, Value]:
+    """Likewise in tensors, where numbers as large as an int64 holds do no harm."""
+    length, backward = g.scalar(extent), g.cast(g.apply(Fn.LESS, stride, 0), DType.I64)
+
+    def place(at: Value, low: Value | int) -> Value:
+        counted = g.apply(Fn.SELECT, g.apply(Fn.LESS, at, 0), g.apply(Fn.ADD, at, length), at)
+        return g.apply(Fn.MIN, g.apply(Fn.MAX, counted, low), g.apply(Fn.SUB, length, backward))
+
+    start, stop = place(first, 0), place(end, g.apply(Fn.NEG, backward))
+    distance = g.apply(
+        Fn.ADD, g.apply(Fn.SUB, stop, start), g.apply(Fn.SUB, stride, g.apply(Fn.SIGN, stride))
+    )
+    return g.apply(Fn.MAX, start, 0), g.apply(Fn.MAX, g.apply(Fn.DIV, distance, stride), 0)
+
+
+def _slice_lists(g: ModelBuilder, node: Call) -> list[Value]:
+    """The starts, ends and steps."""
+    if node.opset < 10:
+        firsts, ends = (g.constant(node.integers(name), DType.I64) for name in ("starts", "ends"))
+    else:
+        firsts, ends = node.vector(1), node.vector(2)
+    given = node.optional(4)
+    return [
+        firsts,
+        ends,
+        node.vector(4) if given and given.count != 0 else g.full(firsts.shape, 1, DType.I64),
+    ]
+
+
+@family.converts("Slice", note="Constant axes.")
 def _slice(g: ModelBuilder, node: Call) -> Value:
-    x = node.input(0)
-    firsts: Sequence[Size] = node.integers("starts") if node.opset < 10 else node.sizes(1)
-    ends: Sequence[Size] = node.integers("ends") if node.opset < 10 else node.sizes(2)
-    axes = checked_axes(node.listed("axes", 3) or range(len(firsts)), x.rank)
-    strides = node.listed("steps", 4) or [1] * len(firsts)
-    require(len(firsts) == len(ends) == len(axes) == len(strides), "its lists differ in length")
-    require(0 not in strides, "a step is zero")
+    x, lists = node.input(0), _slice_lists(g, node)
+    known = [g.partly_known(numbers) for numbers in lists]
+    axes = checked_axes(node.listed("axes", 3) or range(len(known[0])), x.rank)
+    require(all(len(numbers) == len(axes) for numbers in known), "its lists differ in length")
+    require(0 not in known[2], "a step is zero")
     starts: list[Size] = [0] * x.rank
     steps, shape = [1] * x.rank, list(x.shape)
-    for axis, first, end, stride in zip(axes, firsts, ends, strides, strict=True):
-        extent = x.shape[axis]
-        if stride > 0:
-            start = _clamped(first, extent, 0, extent)
-            distance = _clamped(end, extent, 0, extent) - start
+    gathered = {}
+    for number, (axis, first, end, stride) in enumerate(zip(axes, *known, strict=True)):
+        extent, start = x.shape[axis], 0
+        if isinstance(stride, int):
+            longest = extent + 1 if isinstance(extent, int) else LARGEST_BOUND
+            stride = max(min(stride, longest), -longest)
+        if first is not None and end is not None and isinstance(stride, int):
+            start, shape[axis] = _known_span(extent, first, end, stride)
         else:
-            start = _clamped(first, extent, 0, extent - 1)
-            distance = start - _clamped(end, extent, -1, extent - 1)
-        size = min(abs(stride), extent + 1 if isinstance(extent, int) else LARGEST_BOUND)
-        shape[axis] = sizes.maximum(sizes.ceil_divide(distance, size), 0)
+            given = [g.element(numbers, number) for numbers in lists]
+            step = g.clamp(given[2], -extent - 1, extent + 1)
+            origin, count = _computed_span(g, extent, given[0], given[1], step)
+            if not isinstance(stride, int):
+                g.measure(g.apply(Fn.ABS, step), 1, extent + 1, "needs steps that are not zero")
+                offsets = g.apply(Fn.MUL, g.positions(g.measure(count, 0, extent)), step)
+                gathered[axis] = g.apply(Fn.ADD, offsets, origin)
+                continue
+            start = 0 if first == 0 and stride > 0 else g.measure(origin, 0, extent)
+            shape[axis] = g.measure(count, 0, sizes.ceil_divide(extent, abs(stride)))
         starts[axis] = 0 if shape[axis] == 0 else start
-        steps[axis] = 1 if shape[axis] in (0, 1) else size if stride > 0 else -size
-    return g.slice(x, starts, steps, shape)
+        steps[axis] = 1 if shape[axis] in (0, 1) else stride
+    y = g.slice(x, starts, steps, shape)
+    for axis, positions in gathered.items():
+        y = g.add(ops.Gather(axis), y, positions)
+    return y
 
 
 @family.converts("Split")
 def _split(g: ModelBuilder, node: Call) -> list[Value]:
     x, count = node.input(0), len(node.results)
     axis = node.axis(x.rank)
-    lengths: Sequence[Size] = node.integers("split", []) if node.optional(1) is None else node.sizes(1)
+    lengths: Sequence[Size] = node.integers("split", []) if node.optional(1) is None else node.sizes(1, 0)
     if not lengths and node.opset >= 18:  # The last piece may be shorter.
         require(node.integer("num_outputs", count) == count, f"num_outputs differs from its {count} outputs")
         each = sizes.ceil_divide(x.shape[axis], count)
@@ -87,7 +140,7 @@ def _split(g: ModelBuilder, node: Call) -> list[Value]:
 
 @family.converts("Tile")
 def _tile(g: ModelBuilder, node: Call) -> Value:
-    x, repeats = node.input(0), checked_shape(g, node.sizes(1))
+    x, repeats = node.input(0), node.sizes(1, 0)
     require(len(repeats) == x.rank, f"it has {len(repeats)} repeats for {x.rank} axes")
     pairs = list(zip(repeats, x.shape, strict=True))
     result = [times * extent for times, extent in pairs]

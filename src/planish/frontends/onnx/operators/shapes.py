@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
+from planish import ops
 from planish.frontends.builder import ModelBuilder
 from planish.frontends.dimensions import differ
 from planish.frontends.onnx.call import Call, Family, checked_axes
+from planish.frontends.onnx.containers import Item
 from planish.frontends.onnx.operators.sources import checked_shape
 from planish.ir import size as sizes
-from planish.ir.dtype import DType
+from planish.ir.expression import Fn
 from planish.ir.size import Size
 from planish.ir.tensor import Value
 from planish.ops.base import require
@@ -30,17 +32,9 @@ def _size(g: ModelBuilder, node: Call) -> Value:
     return g.scalar(node.input(0).count)
 
 
-@family.converts("Identity")
-def _identity(g: ModelBuilder, node: Call) -> Value:
-    return node.input(0)
-
-
-@family.converts("Dropout", note="Not in training mode, unless the ratio is zero.")
-def _dropout(g: ModelBuilder, node: Call) -> list[Value]:
-    x = node.input(0)
-    if node.optional(2) is not None and node.array(2).any():
-        require(node.optional(1) is not None and not node.array(1).any(), "training mode is not supported")
-    return [x, g.full(x.shape, 1, DType.BOOL if node.opset >= 10 else x.dtype)]
+@family.converts("Identity", containers=True)
+def _identity(g: ModelBuilder, node: Call) -> Item:
+    return node.item(0)
 
 
 def _cancelled(left: Sequence[Size], right: Sequence[Size]) -> tuple[Size, Size]:
@@ -49,9 +43,36 @@ def _cancelled(left: Sequence[Size], right: Sequence[Size]) -> tuple[Size, Size]
     return sizes.product((ours - theirs).elements()), sizes.product((theirs - ours).elements())
 
 
+def _resolved(g: ModelBuilder, x: Value, wanted: Value, copies_zeros: bool) -> Value:
+    """The extents that a shape from data stands for, once 0 and -1 are worked out."""
+    if copies_zeros:
+        length = sizes.evaluate(wanted.count, {})
+        copied = g.tensor_of_sizes([*x.shape, *[-2] * length][:length], [length])  # -2 fails the run.
+        wanted = g.apply(Fn.SELECT, g.apply(Fn.EQUAL, wanted, 0), copied, wanted)
+    is_open = g.apply(Fn.EQUAL, wanted, -1)
+    rest = g.add(ops.Reduce(Fn.MUL, (0,)), g.apply(Fn.SELECT, is_open, 1, wanted))
+    return g.apply(Fn.SELECT, is_open, g.apply(Fn.DIV, g.scalar(x.count), rest), wanted)
+
+
+def _wanted_shape(g: ModelBuilder, node: Call) -> tuple[list[Size], list[int]]:
+    """Reshape's second input, and the axes at which that is measured."""
+    x, wanted = node.input(0), node.vector(1)
+    partly = g.partly_known(wanted)
+    measured = [axis for axis, extent in enumerate(partly) if extent is None]
+    if not measured:
+        return [extent or 0 for extent in partly], []
+    resolved = _resolved(g, x, wanted, not node.flag("allowzero"))
+    low, high = (1, x.count) if sizes.at_most(1, x.count) else (0, None)
+    need = f"reshapes {x.shape}, and needs sizes that fit its number of elements"
+    shape = [
+        g.measure(g.element(resolved, at), low, high, need) if n is None else n for at, n in enumerate(partly)
+    ]
+    return shape, measured
+
+
 @family.converts("Reshape")
 def _reshape(g: ModelBuilder, node: Call) -> Value:
-    x, shape = node.input(0), node.sizes(1)
+    x, (shape, measured) = node.input(0), _wanted_shape(g, node)
     need = f"reshapes {x.shape} to {tuple(shape)}"
     if not node.flag("allowzero"):
         require(0 not in shape[x.rank :], f"it {need}, where a 0 has no axis to copy")
@@ -62,6 +83,11 @@ def _reshape(g: ModelBuilder, node: Call) -> Value:
         count, divisor = _cancelled(x.shape, given)
         g.assume_at_most(1, divisor, need)
         shape[shape.index(-1)] = count // divisor
+    elif len(measured) == 1:  # The other extents leave it no choice, and may give a simpler size.
+        count, divisor = _cancelled(x.shape, shape[: measured[0]] + shape[measured[0] + 1 :])
+        if sizes.at_most(1, x.count) and sizes.at_most(1, divisor):
+            g.assume_equal(shape[measured[0]], count // divisor, need)
+            shape[measured[0]] = count // divisor
     counts = x.count, sizes.product(shape)
     if not isinstance(counts[0], int) and sizes.at_most(1, counts[0]):  # No shared factor is zero.
         counts = _cancelled(x.shape, shape)
@@ -102,5 +128,13 @@ def _unsqueeze(g: ModelBuilder, node: Call) -> Value:
 
 @family.converts("Expand")
 def _expand(g: ModelBuilder, node: Call) -> Value:
-    x = node.input(0)
-    return g.broadcast(x, g.common_shape(x.shape, checked_shape(g, node.sizes(1))))
+    x, shape = node.input(0), node.sizes(1, 0)
+    need = f"expands {x.shape} to {tuple(shape)}"
+    from_data = [extent is None for extent in g.partly_known(node.vector(1))]
+    for axis in range(-min(x.rank, len(shape)), 0):
+        extent, wanted = x.shape[axis], shape[axis]
+        if from_data[axis] and not isinstance(extent, int) and not differ(extent, 1):  # Either may stretch.
+            given = g.scalar(wanted)
+            shape[axis] = g.measure(g.apply(Fn.SELECT, g.apply(Fn.EQUAL, given, 1), g.scalar(extent), given))
+            x = g.stretch(x, x.rank + axis, shape[axis], need)
+    return g.broadcast(x, g.common_shape(x.shape, tuple(shape)))

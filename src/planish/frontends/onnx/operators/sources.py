@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -41,25 +40,34 @@ def _constant(g: ModelBuilder, node: Call) -> Value:
 def _constant_of_shape(g: ModelBuilder, node: Call) -> Value:
     array = node.context.read(node.attribute("value")) if node.attributes else np.zeros((), np.float32)
     require(array.size == 1, f"its value must be one number, not {array.size}")
-    return g.broadcast(g.constant(array.reshape(())), checked_shape(g, node.sizes(0)))
+    return g.broadcast(g.constant(array.reshape(())), node.sizes(0, 0))
 
 
-@family.converts("Range", note="Its length must follow from constants and shapes.")
+def _range_length(g: ModelBuilder, first: Value, limit: Value, step: Value) -> Size:
+    need = "needs a step that is not zero"
+    known = [numbers[0] for x in (first, limit, step) if (numbers := g.known_sizes(x)) is not None]
+    if len(known) == 3 and (sizes.at_most(known[2], -1) or sizes.at_most(0, known[2])):
+        start, end, delta = [-n for n in known] if sizes.at_most(known[2], -1) else known
+        g.assume_at_most(1, delta, need)
+        return sizes.maximum(sizes.ceil_divide(end - start, delta), 0)
+    g.measure(g.apply(Fn.EQUAL, step, 0), 0, 0, need)
+    first, limit, step = (
+        g.cast(x, DType.F64 if x.dtype.is_float else DType.I64) for x in (first, limit, step)
+    )
+    count = limit if g.known_sizes(first) == [0] else g.apply(Fn.SUB, limit, first)
+    if count.dtype.is_float:
+        count = g.apply(Fn.MIN, g.apply(Fn.CEIL, g.apply(Fn.DIV, count, step)), 2.0**62)
+    elif g.known_sizes(step) != [1]:
+        rounding = g.apply(Fn.SUB, step, g.apply(Fn.SIGN, step))
+        count = g.apply(Fn.DIV, g.apply(Fn.ADD, count, rounding), step)
+    return g.measure(g.apply(Fn.MAX, count, 0), need="needs its number of elements to fit in 31 bits")
+
+
+@family.converts("Range")
 def _range(g: ModelBuilder, node: Call) -> Value:
     dtype = common_dtype(node.inputs)
     first, limit, step = (g.widen(node.scalar(number)) for number in range(3))
-    count: Size
-    if dtype.is_float and all(g.known_array(x) is not None for x in node.inputs):
-        span = g.known_array(g.apply(Fn.SUB, g.cast(limit, DType.F64), g.cast(first, DType.F64)))
-        assert span is not None
-        require(node.array(2).item() != 0, "its step is zero")
-        count = max(math.ceil(span.item() / float(node.array(2).item())), 0)
-    else:
-        start, end, delta = map(node.size, range(3))
-        if sizes.at_most(delta, -1):
-            start, end, delta = -start, -end, -delta
-        g.assume_at_most(1, delta, "needs a step that is not zero")
-        count = sizes.maximum(sizes.ceil_divide(end - start, delta), 0)
+    count = _range_length(g, first, limit, step)
     y = g.cast(g.positions(count), first.dtype)
     y = y if g.known_sizes(step) == [1] else g.apply(Fn.MUL, y, step)
     return g.cast(y if g.known_sizes(first) == [0] else g.apply(Fn.ADD, y, first), dtype)
