@@ -86,6 +86,7 @@ def rows(g):
     g.expect("rms norm", g.add(ops.Normalize((1, 2), 1e-5, False), g.given(N, 3, 7, dtype=F64)))
     g.expect("scan along", g.add(ops.CumSum(1), g.given(N, M, dtype=I64)))
     g.expect("running product", g.add(ops.CumProd(1), g.given(N, 11)))
+    g.expect("running log sum", g.add(ops.LogCumSumExp(1), spoiled(g, 7, 13)))
     g.expect("scan across", relu(g, g.add(ops.CumSum(0), g.given(101, 103))))
 
 

@@ -154,10 +154,12 @@ class Recurrence:
 
 @dataclass(frozen=True)
 class Scan:
-    """The running sum or product of the operand along one of the stage's axes."""
+    """A running total of the operand along one of the stage's axes."""
 
     along: Symbol
-    function: Fn
+    element: Slot
+    start: Expr
+    step: Expr  # The next total, from the last `result` and the operand's `element`.
     result: Slot
 
 

@@ -11,7 +11,7 @@ from planish.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpo
 from planish.ops.ordering import Scatter, Sort
 from planish.ops.pooling import Pool
 from planish.ops.recurrent import Recurrent
-from planish.ops.reductions import ArgReduce, CumProd, CumSum, Normalize, Reduce, Softmax
+from planish.ops.reductions import ArgReduce, CumProd, CumSum, LogCumSumExp, Normalize, Reduce, Softmax
 from planish.ops.sources import Constant, Iota, Sizes
 from planish.ops.windows import Sliding
 
@@ -33,6 +33,7 @@ __all__ = [
     "GraphBuilder",
     "If",
     "Iota",
+    "LogCumSumExp",
     "Loop",
     "MatMul",
     "Measure",

@@ -86,7 +86,7 @@ class Scatter(SingleOp):
     def compute(self, inputs: Sequence[Array], symbols: Mapping[str, int]) -> Array:
         data, positions, updates = inputs
         width = positions.shape[-1]
-        places = np.zeros(positions.shape[:-1], np.int64)
+        places: Array = np.zeros(positions.shape[:-1], np.int64)
         for number, extent in enumerate(data.shape[:width]):
             given = checked_positions(positions[..., number], extent).astype(np.int64)
             places = places * extent + np.where(given < 0, given + extent, given)

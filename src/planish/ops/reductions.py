@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -169,27 +170,46 @@ class Normalize(SingleOp):
 
 @dataclass(frozen=True)
 class CumSum(SingleOp):
-    """Each element becomes the sum of those up to and including it."""
+    """Each element becomes the sum of those up to and including it. Subclasses add up in other ways."""
 
-    function: ClassVar[Fn] = Fn.ADD
+    combine: ClassVar[np.ufunc] = np.add
+    start: ClassVar[float] = 0
     axis: int
+
+    def step(self, total: Expr, element: Expr) -> Expr:
+        return ex.apply(Fn.ADD, total, element)
 
     def result(self, inputs: Sequence[Value]) -> TensorType:
         require_axes(inputs[0], [self.axis])
-        return TensorType(accumulating_dtype(inputs), inputs[0].shape)
+        dtype = accumulating_dtype(inputs, floats_only=math.isinf(self.start))
+        return TensorType(dtype, inputs[0].shape)
 
     def compute(self, inputs: Sequence[Array], symbols: Mapping[str, int]) -> Array:
         with np.errstate(all="ignore"):
-            return REDUCERS[self.function].accumulate(inputs[0], self.axis, inputs[0].dtype)
+            return self.combine.accumulate(inputs[0], self.axis, inputs[0].dtype)
 
     def lower(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> tuple[Stage, ...]:
-        axes, result = axes_for(inputs[0].shape), result_slot(inputs[0].dtype)
-        anchor = Scan(axes[self.axis], self.function, result)
+        axes, x, result = axes_for(inputs[0].shape), _element(inputs[0]), result_slot(inputs[0].dtype)
+        anchor = Scan(axes[self.axis], x, ex.literal(self.start, x.dtype), self.step(result, x), result)
         return one_stage(anchor, [operand(inputs[0], axes)], outputs[0], result)
 
 
 @dataclass(frozen=True)
 class CumProd(CumSum):
-    """The same with products."""
+    combine: ClassVar[np.ufunc] = np.multiply
+    start: ClassVar[float] = 1
 
-    function: ClassVar[Fn] = Fn.MUL
+    def step(self, total: Expr, element: Expr) -> Expr:
+        return ex.apply(Fn.MUL, total, element)
+
+
+@dataclass(frozen=True)
+class LogCumSumExp(CumSum):
+    combine: ClassVar[np.ufunc] = np.logaddexp
+    start: ClassVar[float] = -math.inf
+
+    def step(self, total: Expr, element: Expr) -> Expr:
+        gap = ex.apply(Fn.NEG, ex.apply(Fn.ABS, ex.apply(Fn.SUB, total, element)))
+        # Equal infinities would otherwise be NaN apart.
+        gap = ex.apply(Fn.SELECT, ex.apply(Fn.EQUAL, total, element), ex.literal(0, gap.dtype), gap)
+        return ex.apply(Fn.ADD, ex.apply(Fn.MAX, total, element), ex.apply(Fn.LOG1P, ex.apply(Fn.EXP, gap)))

@@ -98,3 +98,10 @@ def _running(g: ModelBuilder, node: Call) -> Value:
         x = g.take(g.pad(x, replaced(zeros, axis, 1), zeros, neutral), axis, 0, x.shape[axis])
     y = g.add(op, x)
     return g.cast(g.flip(y, axis) if reverse else y, node.input(0).dtype)
+
+
+@family.converts("LogCumSumExp")
+def _running_log_sum(g: ModelBuilder, node: Call) -> Value:
+    """In float64, since a float32 logarithm of a long sum would stop growing."""
+    x = node.input(0)
+    return g.cast(g.add(ops.LogCumSumExp(node.axis(x.rank)), g.cast(x, DType.F64)), x.dtype)
