@@ -1,4 +1,4 @@
-"""Run `planish.check` on each model, kernel by kernel, and compare its profile with an unprofiled run."""
+"""Run `planish.check` on each model, kernel by kernel, and compare its profile with a run and the roofline."""
 
 import json
 import time
@@ -25,6 +25,10 @@ def measure(case: Case, threads: int) -> dict[str, object]:
         "difference": max((output.error for trial in report.trials for output in trial.outputs), default=0),
         "check_seconds": seconds,
         "kernels_over_run": ratio,
+        "gflop": sum(kernel.operations for kernel in profile.kernels) / 1e9,
+        "gflops": profile.gflops,
+        "of_roofline": sum(kernel.share * (kernel.of_roofline or 0) for kernel in profile.kernels),
+        "peak_gflops": profile.roofline and profile.roofline.gflops,
         "disturbed": profile.disturbed,
     }
 
@@ -39,9 +43,9 @@ def main() -> bool:
         rows.append(row := measure(case, options.threads))
         if not options.json:
             line = "{model:12} kernels/run {kernels_over_run:.3f}  difference {difference:.1e}"
-            line += "  check {check} in {check_seconds:.0f} s" + "  (timing disturbed)" * bool(
-                row["disturbed"]
-            )
+            line += "  {gflop:.3g} GFLOP at {gflops:.0f}/s, {of_roofline:.0%} of the roofline"
+            line += "  check {check} in {check_seconds:.0f} s"
+            line += "  (timing disturbed)" * bool(row["disturbed"])
             print(line.format(**row), flush=True)
     if options.json:
         print(json.dumps(rows, indent=2))

@@ -23,12 +23,14 @@ from planish.schedules.tiles import (
     TASK_PRODUCTS,
     Stream,
     multiply,
+    multiply_from_memory,
     share_of,
     tile_shape,
     zero_tile,
 )
 
 _FEW = 8
+_SHORT_TILE = 2  # Rows. Tiles are balanced, so one this short has its panel to itself.
 
 
 @dataclass(frozen=True)
@@ -202,9 +204,11 @@ class _Product:
             at = point | self.depth.bind((*outer, step)[: len(self.depth.axes)])
             left = _stream(self.left, starts, sizes.substitute(self.along_row, at), step)
             right = _stream(self.right, vectors, sizes.substitute(self.along_panel, at), step)
-            multiply(
-                b, tile, step.extent, left, right, ahead and ahead.after(sizes.flatten((*outer, 0), lengths))
-            )
+            if len(starts) <= _SHORT_TILE and turn is not None:
+                multiply_from_memory(b, tile, step.extent, left, right)
+            else:
+                share = ahead and ahead.after(sizes.flatten((*outer, 0), lengths))
+                multiply(b, tile, step.extent, left, right, share)
 
         def row_point(line: Size) -> dict[Symbol, Size]:
             return point | self._row_point(b.index("row", row + line, 0, self.rows - 1))

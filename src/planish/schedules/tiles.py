@@ -17,6 +17,7 @@ Tile = list[list[Variable]]  # By row, then by vector.
 
 # Two multiply-add units of four cycles each need this many independent sums.
 SUMS_IN_FLIGHT = 8
+_STRETCHES = 4
 CACHE_LINE = 64  # Bytes.
 TASK_PRODUCTS = 1 << 17  # Multiply-adds that are worth handing to another thread.
 
@@ -90,6 +91,19 @@ def multiply(
             )
             for total, vector in zip(row, vectors, strict=True):
                 b.assign(total, call(Intrinsic.FMA, scalar, vector, total))
+
+
+def multiply_from_memory(b: Builder, tile: Tile, depth: Size, left: Stream, right: Stream) -> None:
+    """As `multiply`, for a tile so short that it only waits for the right operand to arrive.
+
+    A core fetches several distant stretches at once faster than one, and prefetching only slows that.
+    """
+    stretch = depth // _STRETCHES
+    for k in b.loop("k", stretch):
+        for number in range(_STRETCHES):
+            multiply(b, tile, 1, left.after(number * stretch + k), right.after(number * stretch + k))
+    done = stretch * _STRETCHES
+    multiply(b, tile, depth - done, left.after(done), right.after(done))
 
 
 def panel_stream(memory: Memory, start: Size, vectors: int, lanes: int) -> Stream:
