@@ -16,15 +16,16 @@ from planish.ops import Elementwise, evaluate_graph
 from planish.pipeline import Options, compile_graph
 from planish.targets import target
 
-# Only float32 has vector forms, so the other types need fewer platforms.
+# Scalar code needs fewer platforms than vector code does.
 SCALAR_PLATFORMS = {
     "gcc": Platform(target("cpu"), flags=("-O1",)),
     "c99-sanitized": Platform(target("generic"), flags=(*PLATFORMS["c99"].flags, *SANITIZERS)),
     "aarch64": Platform(target("aarch64"), flags=("-O0",)),
 }
+WHOLE_BYTES = [dtype for dtype in DType if not dtype.is_tiny]  # The others have a file of their own.
 GROUPS = {
-    "signed": [dtype for dtype in DType if dtype.is_signed_integer],
-    "unsigned": [dtype for dtype in DType if not dtype.is_signed_integer and not dtype.is_float],
+    "signed": [dtype for dtype in WHOLE_BYTES if dtype.is_signed_integer],
+    "unsigned": [dtype for dtype in WHOLE_BYTES if not dtype.is_signed_integer and not dtype.is_float],
     "floats": [DType.F16, DType.BF16, DType.F64],
 }
 # Relative and absolute, for the functions that IEEE 754 does not define exactly.
@@ -56,7 +57,7 @@ def add_functions(g, dtype):
     x, y = (g.exactly(grid.ravel()) for grid in np.meshgrid(values, values))
     condition = g.given(*x.shape, dtype=DType.BOOL)
     for function in Fn:
-        for arguments in ((x,), (x, y), (condition, x, y)) if function is not Fn.CAST else ():
+        for arguments in ((x,), (x, y), (condition, x, y)):
             try:
                 Elementwise(function).infer(*arguments)
             except InvalidIR:
@@ -65,7 +66,7 @@ def add_functions(g, dtype):
                 arguments = (g.exactly(values[values != -math.inf]),)
             tolerance = (0, 0) if function in EXACT else TOLERANCES.get(dtype)
             g.expect(f"{function} of {dtype}", g.apply(function, *arguments), tolerance)
-    for other in DType:
+    for other in WHOLE_BYTES:
         g.expect(f"{dtype} to {other}", g.cast(x, other), (0, 0))
     # A constant reaches C as a literal, and may select another form of the function.
     for number in dict.fromkeys([0, dtype.lowest, dtype.highest, *[math.nan] * dtype.is_float]):
@@ -97,8 +98,21 @@ def test_other_types_functions_follow_numpy(group, platform, tmp_path):
     g.check(Binary(program, platform, tmp_path), examples)
 
 
+@pytest.mark.parametrize("name", ["gcc", "aarch64"])
+def test_vectors_of_other_types_follow_numpy(name, tmp_path):
+    g, platform = Sketch(), PLATFORMS[name]
+    for dtype in (DType.F16, DType.BF16, DType.I8, DType.U8, DType.I32):
+        x, y = (g.exactly(grid[1:]) for grid in np.meshgrid(awkward(dtype), awkward(dtype)))
+        chosen = g.apply(Fn.SELECT, g.apply(Fn.LESS, x, y), g.apply(Fn.ADD, x, y), g.apply(Fn.SUB, x, 3))
+        g.expect(f"{dtype} chosen", chosen, (0, 0))
+        g.expect(f"{dtype} widened", g.cast(g.transpose(chosen, (1, 0)), DType.F32), (0, 0))
+    binary = Binary(compile_graph(g.graph(), Options(platform.target)), platform, tmp_path)
+    g.check(binary, [(g.feeds(), evaluate_graph(g.graph(), g.feeds()))])
+
+
+@pytest.mark.parametrize("name", ["gcc", "c99"])
 @pytest.mark.parametrize("dtype", [DType.F16, DType.BF16], ids=str)
-def test_every_16_bit_float_widens_exactly_and_ties_round_to_even(dtype, tmp_path):
+def test_every_16_bit_float_widens_exactly_and_ties_round_to_even(dtype, name, tmp_path):
     every = np.arange(1 << 16, dtype=np.uint16).view(dtype.numpy)
     with np.errstate(all="ignore"):
         wide = every.astype(np.float32)
@@ -108,7 +122,7 @@ def test_every_16_bit_float_widens_exactly_and_ties_round_to_even(dtype, tmp_pat
     g = Sketch()
     g.expect("widened", g.cast(g.exactly(every), DType.F32), (0, 0))
     g.expect("narrowed", g.cast(g.exactly(near), dtype), (0, 0))
-    platform = PLATFORMS["gcc"]
+    platform = PLATFORMS[name]
     binary = Binary(compile_graph(g.graph(), Options(platform.target)), platform, tmp_path)
     g.check(binary, [(g.feeds(), wanted)])
 
@@ -120,8 +134,13 @@ def whole_range():
     grids = np.linspace(-110, 110, 20_001), np.linspace(-10, 10, 20_001)
     points = np.concatenate([spread[np.isfinite(spread)], *grids], dtype=np.float32)
     x, erfc = points.astype(np.float64), np.vectorize(math.erfc)
-    with np.errstate(over="ignore"):
+    with np.errstate(all="ignore"):
         return points, {
+            Fn.LOG: np.log(x),
+            Fn.LOG1P: np.log1p(x),
+            Fn.EXPM1: np.expm1(x).astype(np.float32),
+            Fn.SIN: np.sin(x),
+            Fn.COS: np.cos(x),
             Fn.EXP: np.exp(x).astype(np.float32),
             Fn.TANH: np.tanh(x),
             Fn.SIGMOID: 1 / (1 + np.exp(-x)),
@@ -142,3 +161,18 @@ def test_activations_are_accurate_over_their_whole_range(name, tmp_path):
         g.expect(function, g.apply(function, x), (6e-7, floors.get(function, 3e-45)))
     binary = Binary(compile_graph(g.graph(), Options(platform.target)), platform, tmp_path)
     g.check(binary, [(g.feeds(), {key: array.astype(np.float32) for key, array in wanted.items()})])
+
+
+@pytest.mark.parametrize("name", ["gcc", "aarch64", "16-lanes"])
+def test_powers_are_accurate_and_exact_where_they_can_be(name, tmp_path):
+    generator, g, platform = np.random.default_rng(0), Sketch(), PLATFORMS[name]
+    bases = np.exp2(generator.uniform(-1, 0.96, 20_000) ** 5 * 149).astype(np.float32)
+    exponents = (generator.uniform(-160, 135, bases.size) / (np.log2(bases) + 1e-9)).astype(np.float32)
+    whole = [grid.ravel().astype(np.float32) for grid in np.meshgrid(range(-15, 16), range(7))]
+    wanted = {}
+    for label, (x, y), tolerance in (("any", (bases, exponents), (1.3e-7, 2e-45)), ("whole", whole, (0, 0))):
+        g.expect(label, g.apply(Fn.POW, g.exactly(x), g.exactly(y)), tolerance)
+        with np.errstate(over="ignore"):
+            wanted[label] = (x.astype(np.float64) ** y).astype(np.float32)
+    binary = Binary(compile_graph(g.graph(), Options(platform.target)), platform, tmp_path)
+    g.check(binary, [(g.feeds(), wanted)])

@@ -12,13 +12,14 @@ from planish.ir.loop import Intrinsic, Type
 
 _SCALARS = {
     **{dtype: f"{dtype}_t" for dtype in DType if dtype.is_integer},
+    **{dtype: "uint8_t" for dtype in DType if dtype.is_tiny},
     DType.BOOL: "uint8_t",
     DType.F16: "uint16_t",
     DType.BF16: "uint16_t",
     DType.F32: "float",
     DType.F64: "double",
 }
-_VECTORS = {DType.F32: "vf", DType.BOOL: "vm"}
+_VECTORS = {DType.F32: "vf", DType.BOOL: "vm"}  # The others are named after their elements.
 _COMPARISONS = {Fn.EQUAL: "({} == {})", Fn.LESS: "({} < {})", Fn.LESS_EQUAL: "({} <= {})"}
 _FLOAT_OPERATORS = {
     Fn.NEG: "(-{})",
@@ -42,7 +43,8 @@ _MATH_H = {
 
 def suffix(kind: Type) -> str:
     """What the headers' functions for this type end in."""
-    return _VECTORS[kind.dtype] if kind.lanes > 1 else kind.dtype.name.lower()
+    name = kind.dtype.name.lower()
+    return _VECTORS.get(kind.dtype, f"v{name}") if kind.lanes > 1 else name
 
 
 def type_name(kind: Type) -> str:
@@ -67,8 +69,10 @@ def operation(function: Fn | Intrinsic, arguments: tuple[Type, ...], result: Typ
     kind, holes = arguments[-1], ", ".join(["{}"] * len(arguments))
     if function is Fn.CAST:
         return _cast(kind, result)
+    if function is Fn.BITCAST:
+        return _bit_cast(kind, result)
     if function is Intrinsic.LANE:
-        return "{}[{}]" if result.dtype is DType.F32 else "({}[{}] != 0)"
+        return "({}[{}] != 0)" if result.dtype is DType.BOOL else "{}[{}]"
     if function in (Intrinsic.SPLAT, Intrinsic.LANES_BELOW):
         kind = result
     if function is Fn.SELECT and kind.lanes == 1:
@@ -83,13 +87,25 @@ def operation(function: Fn | Intrinsic, arguments: tuple[Type, ...], result: Typ
 
 
 def _cast(source: Type, result: Type) -> str:
-    if source.lanes > 1 or source.dtype.is_half or result.dtype.is_half:
+    if source.lanes > 1 or any(x.dtype is not x.dtype.computed for x in (source, result)):
         return f"pl_{suffix(source)}_to_{suffix(result)}({{}})"
     if result.dtype is DType.BOOL:
         return "({} != 0)"
     if source.dtype.is_float and result.dtype.is_integer:
         return f"(({type_name(result)})pl_truncate({{}}))"
     return f"(({type_name(result)}){{}})"
+
+
+def _bit_cast(source: Type, result: Type) -> str:
+    """Every type but these two floats is an integer in C already."""
+    bits = {DType.F32: "pl_bits({})", DType.F64: "pl_double_bits({})"}.get(source.dtype, "{}")
+    if result.dtype in (DType.F32, DType.F64):
+        return f"pl_{'double_' * (result.dtype is DType.F64)}from_bits({bits})"
+    if result.dtype is DType.BOOL:
+        return f"({bits} != 0)"
+    if result.dtype.bits < 8:
+        bits = f"({bits} & {(1 << result.dtype.bits) - 1})"
+    return f"(({type_name(result)}){bits})"
 
 
 def comment(text: str) -> str:

@@ -10,12 +10,12 @@ from planish.ir.dtype import DType
 from planish.ir.expression import Fn
 from planish.ir.loop import Call, Intrinsic, Number, Term, Type
 
-_SINGLE = Type(DType.F32)
+_MOVES = (Fn.SELECT, Fn.BITCAST, Intrinsic.SPLAT, Intrinsic.LANE)
 _ONE_SIDED: dict[Fn | Intrinsic, Intrinsic] = {Fn.MAX: Intrinsic.LARGER, Fn.MIN: Intrinsic.SMALLER}
 
 
 def legalise(term: Term) -> Term:
-    """16-bit floats are only bits in C: all but moving them goes through float32.
+    """16-bit floats and tiny types are only bits in C: all but moving them goes through a wider type.
 
         add(a: float16, b: float16)      ->      float16(add(float32(a), float32(b)))
 
@@ -23,8 +23,8 @@ def legalise(term: Term) -> Term:
 
         max(x, 0)      ->      larger(0, x)
     """
-    if isinstance(term, Number) and term.type.dtype.is_half:
-        bits = np.asarray(term.value, term.type.dtype.numpy).view(np.uint16)
+    if isinstance(term, Number) and _is_bits(term):
+        bits = np.asarray(term.value).astype(term.type.dtype.numpy).view(f"u{term.type.dtype.bytes}")
         return Number(int(bits), term.type)
     if not isinstance(term, Call):
         return term
@@ -33,15 +33,20 @@ def legalise(term: Term) -> Term:
         for bound, other in (arguments, arguments[::-1]):
             if isinstance(bound, Number) and not math.isnan(bound.value):
                 return Call(_ONE_SIDED[term.function], (bound, other), term.type)
-    if term.function is Fn.SELECT or not any(x.type.dtype.is_half for x in (term, *arguments)):
+    if term.function in _MOVES or not any(map(_is_bits, (term, *arguments))):
         return Call(term.function, arguments, term.type)
-    wide = tuple(_cast(x, _SINGLE) if x.type.dtype.is_half else x for x in arguments)
-    if term.function is Fn.CAST:
-        # Rounding to float32 first could land on a tie, so wider values go through float64.
-        narrow = term.type.dtype.is_half and wide[0].type != _SINGLE
-        return _cast(_cast(wide[0], Type(DType.F64)) if narrow else wide[0], term.type)
-    return _cast(Call(term.function, wide, _SINGLE if term.type.dtype.is_half else term.type), term.type)
+    wide, dtype = tuple(_cast(x, x.type.dtype.computed) for x in arguments), term.type.dtype
+    if term.function is not Fn.CAST:
+        return _cast(Call(term.function, wide, Type(dtype.computed, term.type.lanes)), dtype)
+    if dtype is dtype.computed or wide[0].type.dtype is dtype.computed:
+        return _cast(wide[0], dtype)
+    # Rounding to float32 first could land on a tie, so wider values go through float64.
+    return _cast(_cast(wide[0], DType.F64 if dtype.is_float else dtype.computed), dtype)
 
 
-def _cast(term: Term, to: Type) -> Term:
-    return term if term.type == to else Call(Fn.CAST, (term,), to)
+def _is_bits(term: Term) -> bool:
+    return term.type.dtype is not term.type.dtype.computed
+
+
+def _cast(term: Term, to: DType) -> Term:
+    return term if term.type.dtype is to else Call(Fn.CAST, (term,), Type(to, term.type.lanes))

@@ -68,10 +68,12 @@ class Fn(enum.StrEnum):
     SHIFT_RIGHT = enum.auto()
     SELECT = enum.auto()
     CAST = enum.auto()
+    BITCAST = enum.auto()
 
 
 COMPARISONS = frozenset({Fn.EQUAL, Fn.LESS, Fn.LESS_EQUAL})
-_CHEAP = COMPARISONS | {Fn.NEG, Fn.ABS, Fn.ADD, Fn.SUB, Fn.MUL, Fn.MAX, Fn.MIN, Fn.SELECT, Fn.CAST, Fn.NOT}
+CASTS = frozenset({Fn.CAST, Fn.BITCAST})
+_CHEAP = COMPARISONS | CASTS | {Fn.NEG, Fn.ABS, Fn.ADD, Fn.SUB, Fn.MUL, Fn.MAX, Fn.MIN, Fn.SELECT, Fn.NOT}
 
 
 class Expr(metaclass=Interning):

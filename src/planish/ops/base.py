@@ -61,7 +61,7 @@ def common_dtype(inputs: Sequence[Value]) -> DType:
 def accumulating_dtype(inputs: Sequence[Value], *, floats_only: bool = False) -> DType:
     """The inputs' type, which must be fit to add up in: a front end widens 16-bit floats first."""
     dtype = common_dtype(inputs)
-    fit = not dtype.is_half and (dtype.is_float if floats_only else dtype is not DType.BOOL)
+    fit = dtype is dtype.computed and (dtype.is_float if floats_only else dtype is not DType.BOOL)
     require(fit, f"it does not take {dtype}")
     return dtype
 

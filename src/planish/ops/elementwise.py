@@ -15,10 +15,11 @@ from planish.ir.kernel import Axes
 from planish.ir.tensor import TensorType, Value
 from planish.ops.base import MapOp, broadcast_shapes, common_dtype, require, trailing
 
-_FLOATS = frozenset(dtype for dtype in DType if dtype.is_float)
-_INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integer)
+_FLOATS = frozenset(dtype for dtype in DType if dtype.is_float and not dtype.is_tiny)
+_INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integer and not dtype.is_tiny)
 _NUMBERS = _FLOATS | _INTEGERS
 _BITS = _INTEGERS | {DType.BOOL}
+_ORDERED = _NUMBERS | {DType.BOOL}
 _ALL = frozenset(DType)
 
 
@@ -83,8 +84,8 @@ _FUNCTIONS: dict[Fn, tuple[int, frozenset[DType], Callable[..., Array]]] = {
     Fn.MOD: (2, _NUMBERS, np.mod),  # Takes the divisor's sign. For integers, zero if the divisor is.
     Fn.FMOD: (2, _NUMBERS, np.fmod),  # Takes the dividend's sign.
     Fn.POW: (2, _NUMBERS, _power),
-    Fn.MAX: (2, _ALL, np.maximum),  # NaN wins, on either side.
-    Fn.MIN: (2, _ALL, np.minimum),
+    Fn.MAX: (2, _ORDERED, np.maximum),  # NaN wins, on either side.
+    Fn.MIN: (2, _ORDERED, np.minimum),
     Fn.EQUAL: (2, _ALL, np.equal),
     Fn.LESS: (2, _ALL, np.less),
     Fn.LESS_EQUAL: (2, _ALL, np.less_equal),
@@ -99,12 +100,12 @@ _FUNCTIONS: dict[Fn, tuple[int, frozenset[DType], Callable[..., Array]]] = {
 
 
 def _widened(array: Array) -> Array:
-    return array.astype(np.float32) if DType.of(array.dtype).is_half else np.asarray(array)
+    return np.asarray(array, DType.of(array.dtype).computed.numpy)
 
 
 @dataclass(frozen=True)
 class Elementwise(MapOp):
-    """Any function but `CAST`. 16-bit floats are computed in float32 and rounded once."""
+    """Any function but the casts. 16-bit floats are computed in float32 and rounded once."""
 
     function: Fn
 
@@ -117,6 +118,7 @@ class Elementwise(MapOp):
         return {}
 
     def result(self, inputs: Sequence[Value]) -> TensorType:
+        require(self.function in _FUNCTIONS, f"{self.name} is an op of its own")
         arity, allowed, _ = _FUNCTIONS[self.function]
         require(len(inputs) == arity, f"{self.name} takes {arity} inputs, not {len(inputs)}")
         if self.function is Fn.SELECT:
@@ -139,7 +141,9 @@ class Elementwise(MapOp):
 class Cast(MapOp):
     """Floats round to nearest even. A float becomes an integer by truncating; integers wrap.
 
-    NaN, and a float that no 64-bit integer holds, become the integer zero.
+    NaN, and a float that no 64-bit integer holds, become the integer zero. A float type without infinity
+    overflows to NaN. One without NaN either overflows to its largest value, and takes NaN to zero.
+    float8_e8m0fnu rounds ties up, and takes whatever lies outside its range to NaN.
     """
 
     dtype: DType
@@ -148,12 +152,51 @@ class Cast(MapOp):
         return TensorType(self.dtype, inputs[0].shape)
 
     def compute(self, inputs: Sequence[Array], symbols: Mapping[str, int]) -> Array:
-        array = _widened(inputs[0])
+        if inputs[0].dtype == self.dtype.numpy:
+            return inputs[0]
         with np.errstate(all="ignore"):
+            array = _widened(inputs[0])
+            if self.dtype is DType.F8E8M0:
+                return _nearest_power(array.astype(np.float64))
             if array.dtype.kind == "f" and self.dtype.is_integer:
                 array = np.where((array >= -(2.0**63)) & (array < 2.0**64), array, 0)
                 array = np.where(array < 0, array.astype(np.int64).astype(np.uint64), array.astype(np.uint64))
+            if self.dtype.is_tiny and self.dtype.is_integer:
+                return _low_bits(array.astype(np.uint8), self.dtype)
+            if self.dtype.is_tiny and array.dtype.kind != "f":
+                array = array.astype(np.float64)
             return array.astype(self.dtype.numpy, copy=False)
 
     def element(self, inputs: Sequence[Value], output: Value, index: Axes) -> Expr:
         return ex.cast(ex.load(inputs[0], index), self.dtype)
+
+
+def _low_bits(array: Array, dtype: DType) -> Array:
+    return np.asarray(array & (1 << dtype.bits) - 1).view(dtype.numpy)
+
+
+def _nearest_power(array: Array) -> Array:
+    fraction, exponent = np.frexp(array)
+    codes = np.where((array >= 2.0**-127) & (array <= 2.0**127), exponent + 126 + (fraction >= 0.75), 255)
+    return codes.astype(np.uint8).view(DType.F8E8M0.numpy)
+
+
+@dataclass(frozen=True)
+class BitCast(MapOp):
+    """The same bits as another type of the same width. Any byte but zero becomes true."""
+
+    dtype: DType
+
+    def result(self, inputs: Sequence[Value]) -> TensorType:
+        source = inputs[0].dtype
+        require(source.bits == self.dtype.bits, f"{source} and {self.dtype} differ in their number of bits")
+        return TensorType(self.dtype, inputs[0].shape)
+
+    def compute(self, inputs: Sequence[Array], symbols: Mapping[str, int]) -> Array:
+        bits = np.asarray(inputs[0]).view(f"u{self.dtype.bytes}")
+        if self.dtype is DType.BOOL:
+            return np.asarray(bits != 0)
+        return _low_bits(bits, self.dtype) if self.dtype.bits < 8 else bits.view(self.dtype.numpy)
+
+    def element(self, inputs: Sequence[Value], output: Value, index: Axes) -> Expr:
+        return ex.Apply(Fn.BITCAST, (ex.load(inputs[0], index),), self.dtype)

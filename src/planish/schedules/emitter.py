@@ -19,22 +19,30 @@ from planish.ir.size import Size, Symbol
 from planish.ir.tensor import Value
 from planish.schedules.builder import SCALAR, Builder, Lanes, splat, zero
 
-_VECTOR_TYPES = (DType.F32, DType.BOOL)
-_VECTOR_FUNCTIONS = {
-    DType.F32: {Fn.NEG, Fn.ABS, Fn.ADD, Fn.SUB, Fn.MUL, Fn.DIV, Fn.MAX, Fn.MIN, Fn.SQRT, Fn.SELECT, Fn.CAST}
+_FLOAT_FUNCTIONS = (
+    {Fn.NEG, Fn.ABS, Fn.SIGN, Fn.ADD, Fn.SUB, Fn.MUL, Fn.DIV, Fn.MAX, Fn.MIN, Fn.SQRT, Fn.SELECT}
     | {Fn.FLOOR, Fn.CEIL, Fn.ROUND, Fn.EXP, Fn.TANH, Fn.SIGMOID, Fn.ERF, Fn.GELU, Fn.GELU_TANH}
-    | ex.COMPARISONS,
-    DType.BOOL: {Fn.NOT, Fn.AND, Fn.OR, Fn.XOR, Fn.CAST},
+    | {Fn.LOG, Fn.LOG1P, Fn.EXPM1, Fn.POW, Fn.SIN, Fn.COS}
+    | ex.COMPARISONS
+)
+# The types that have vectors, and their functions. Each is also cast to and from float32.
+_VECTOR_FUNCTIONS: dict[DType, Collection[Fn]] = {
+    **dict.fromkeys((DType.F32, DType.F16, DType.BF16), _FLOAT_FUNCTIONS),
+    **dict.fromkeys((DType.I8, DType.U8, DType.I32), (Fn.ADD, Fn.SUB, Fn.SELECT)),
+    DType.BOOL: (Fn.NOT, Fn.AND, Fn.OR, Fn.XOR),
 }
 
 
 def has_vector_form(node: Expr) -> bool:
     """Whether one vector operation computes the node from vectors of its children."""
-    if node.dtype not in _VECTOR_TYPES:
+    if node.dtype not in _VECTOR_FUNCTIONS:
         return False
-    return not isinstance(node, ex.Apply) or node.function in _VECTOR_FUNCTIONS.get(
-        node.arguments[-1].dtype, ()
-    )
+    if not isinstance(node, ex.Apply):
+        return True
+    source = node.arguments[-1].dtype
+    if node.function is Fn.CAST:
+        return source in _VECTOR_FUNCTIONS and DType.F32 in (source, node.dtype)
+    return node.function in _VECTOR_FUNCTIONS.get(source, ())
 
 
 class Emitter(Builder):
@@ -72,10 +80,11 @@ class Emitter(Builder):
         """Run a store at a point of its axes, with its slots filled."""
         store = substitute_store(store, point)
         memory, (offset,), value = self.memories[store.tensor], store.index, ex.replace(store.value, slots)
-        if lanes.width == 1 or (value.dtype is DType.F32 and _lane_stride(offset, lanes) == 1):
+        stored_whole = value.dtype is DType.F32 or (value.dtype is not DType.BOOL and has_vector_form(value))
+        if lanes.width == 1 or (stored_whole and _lane_stride(offset, lanes) == 1):
             self.write(memory, _at_lane(offset, lanes, 0), self.value(value, lanes), lanes)
             return
-        vector = value.dtype in _VECTOR_TYPES and self._is_direct(value, lanes)
+        vector = self._is_direct(value, lanes)
         value = self.slot(self.value(value, lanes)) if vector else self._with_vector_parts(value, lanes)
         for lane in self.loop("lane", lanes.count):
             self.write(memory, _at_lane(offset, lanes, lane), self.value(self._one_lane(value, lanes, lane)))

@@ -51,6 +51,18 @@ PL_INLINE pl_vf pl_select_vf(pl_vm m, pl_vf a, pl_vf b) { return (pl_vf)((m & (p
 PL_INLINE pl_vf pl_vm_to_vf(pl_vm a) { return (pl_vf)(a & (pl_vm)pl_splat_vf(1)); }
 PL_INLINE pl_vm pl_vf_to_vm(pl_vf a) { return a != 0; }
 PL_INLINE pl_vf pl_abs_vf(pl_vf a) { return (pl_vf)((pl_vm)a & 0x7fffffff); }
+PL_INLINE pl_vf pl_sign_vf(pl_vf a) { return pl_select_vf(pl_abs_vf(a) > 0, pl_vm_to_vf(a > 0) - pl_vm_to_vf(a < 0), a); }
+
+PL_INLINE int pl_any_vm(pl_vm a)
+{
+#if PL_AVX2
+    return __builtin_ia32_movmskps256((pl_vf)a);
+#else
+    int any = 0;
+    for (int lane = 0; lane < PL_LANES; ++lane) any |= a[lane];
+    return any;
+#endif
+}
 
 PL_INLINE pl_vf pl_load_vf(const float *p) { return *(const pl_unaligned *)p; }
 PL_INLINE void pl_store_vf(float *p, pl_vf a) { *(pl_unaligned *)p = a; }
@@ -134,12 +146,14 @@ PL_INLINE pl_vf pl_min_vf(pl_vf a, pl_vf b) { return (pl_vf)((pl_vm)pl_smaller_v
 #if PL_AVX2
 PL_INLINE pl_vf pl_floor_vf(pl_vf a) { return __builtin_ia32_roundps256(a, 9); }
 PL_INLINE pl_vf pl_ceil_vf(pl_vf a) { return __builtin_ia32_roundps256(a, 10); }
+PL_INLINE pl_vf pl_round_vf(pl_vf a) { return __builtin_ia32_roundps256(a, 8); }
+PL_INLINE pl_vf pl_sqrt_vf(pl_vf a) { return __builtin_ia32_sqrtps256(a); }
 #else
 PL_BY_LANE(floor, floorf)
 PL_BY_LANE(ceil, ceilf)
-#endif
 PL_BY_LANE(round, rintf)
 PL_BY_LANE(sqrt, sqrtf)
+#endif
 
 #define PL_ACROSS(name, combine)                                                           \
     PL_INLINE float pl_across_##name##_vf(pl_vf a)                                         \
@@ -158,5 +172,72 @@ PL_ACROSS(add, PL_PLUS)
 PL_ACROSS(mul, PL_TIMES)
 PL_ACROSS(max, pl_max_f32)
 PL_ACROSS(min, pl_min_f32)
+
+/* The other types' vectors give each element 32 bits too, so that they line up with floats and masks. */
+#define PL_WIDENED(S, T)                                                                           \
+    typedef pl_vm pl_##S;                                                                          \
+    typedef T pl_stored_##S __attribute__((vector_size(sizeof(T) * PL_LANES), aligned(1), may_alias)); \
+    PL_INLINE pl_vm pl_splat_##S(T a) { return (pl_vm){PL_EACH(PL_SAME)}; }                        \
+    PL_INLINE pl_vm pl_select_##S(pl_vm m, pl_vm a, pl_vm b) { return (m & a) | (~m & b); }        \
+    PL_INLINE pl_vm pl_load_##S(const T *p) { return (pl_vm){PL_EACH(PL_TRUTH)}; }                 \
+    PL_INLINE void pl_store_##S(T *p, pl_vm a) { *(pl_stored_##S *)p = __builtin_convertvector(a, pl_stored_##S); } \
+    PL_INLINE pl_vm pl_load_first_##S(const T *p, int64_t count)                                   \
+    {                                                                                              \
+        pl_vm result = {0};                                                                        \
+        for (int lane = 0; lane < count; ++lane) result[lane] = p[lane];                           \
+        return result;                                                                             \
+    }                                                                                              \
+    PL_INLINE void pl_store_first_##S(T *p, pl_vm a, int64_t count)                                \
+    {                                                                                              \
+        for (int lane = 0; lane < count; ++lane) p[lane] = (T)a[lane];                             \
+    }
+
+/* As pl_truncate, wrapped to 32 bits. */
+PL_INLINE pl_vu pl_truncate_vf(pl_vf a)
+{
+    const pl_vm small = pl_abs_vf(a) < 0x1p31f;
+    pl_vu result = (pl_vu)__builtin_convertvector((pl_vf)((pl_vm)a & small), pl_vm);
+    if (__builtin_expect(pl_any_vm(~small), 0))
+        for (int lane = 0; lane < PL_LANES; ++lane) result[lane] = (uint32_t)pl_truncate(a[lane]);
+    return result;
+}
+
+/* V is the vector type whose right shift extends a T, and SPARE the bits that a T leaves unused. */
+#define PL_WIDENED_INTEGER(S, T, V, SPARE)                                                    \
+    PL_WIDENED(S, T)                                                                          \
+    PL_INLINE pl_vm pl_wrap_##S(pl_vu a) { return (pl_vm)((V)(a << SPARE) >> SPARE); }        \
+    PL_INLINE pl_vm pl_add_##S(pl_vm a, pl_vm b) { return pl_wrap_##S((pl_vu)a + (pl_vu)b); } \
+    PL_INLINE pl_vm pl_sub_##S(pl_vm a, pl_vm b) { return pl_wrap_##S((pl_vu)a - (pl_vu)b); } \
+    PL_INLINE pl_vf pl_##S##_to_vf(pl_vm a) { return __builtin_convertvector(a, pl_vf); }     \
+    PL_INLINE pl_vm pl_vf_to_##S(pl_vf a) { return pl_wrap_##S(pl_truncate_vf(a)); }
+
+PL_WIDENED_INTEGER(vi8, int8_t, pl_vm, 24)
+PL_WIDENED_INTEGER(vu8, uint8_t, pl_vu, 24)
+PL_WIDENED_INTEGER(vi32, int32_t, pl_vm, 0)
+PL_WIDENED(vbf16, uint16_t)
+PL_WIDENED(vf16, uint16_t)
+
+/* These give the same bits as their scalar forms. */
+PL_INLINE pl_vf pl_vbf16_to_vf(pl_vm a) { return (pl_vf)((pl_vu)a << 16); }
+
+PL_INLINE pl_vm pl_vf_to_vbf16(pl_vf a)
+{
+    const pl_vu bits = (pl_vu)a;
+    return pl_select_vbf16(a != a, (pl_vm)(bits >> 16 | 0x40), (pl_vm)((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
+}
+
+PL_INLINE pl_vf pl_vf16_to_vf(pl_vm a)
+{
+    const pl_vm size = a & 0x7fff, normal = (size << 13) + 0x38000000 + ((size >= 0x7c00) & 0x38000000);
+    const pl_vf positive = pl_select_vf(size < 0x400, pl_vi32_to_vf(size) * 0x1p-24f, (pl_vf)normal);
+    return (pl_vf)((pl_vu)positive | (pl_vu)(a ^ size) << 16);
+}
+
+PL_INLINE pl_vm pl_vf_to_vf16(pl_vf a)
+{
+    const pl_vm size = (pl_vm)a & 0x7fffffff, small = (pl_vm)((pl_vf)size + 0.5f) - 0x3f000000;
+    const pl_vm finite = pl_select_vf16(size < 0x38800000, small, (size - 0x37fff001 + (size >> 13 & 1)) >> 13);
+    return pl_select_vf16(size >= 0x47800000, 0x7c00 | ((a != a) & 0x200), finite) | ((pl_vm)a >> 16 & 0x8000);
+}
 
 #endif

@@ -27,6 +27,25 @@ DTYPES: dict[int, DType] = {
     TensorProto.FLOAT: DType.F32,
     TensorProto.DOUBLE: DType.F64,
 }
+# The onnx package knows only those of these that are older than it is.
+DTYPES |= {
+    TensorProto.DataType.Value(name): dtype
+    for name, dtype in {
+        "INT2": DType.I2,
+        "INT4": DType.I4,
+        "UINT2": DType.U2,
+        "UINT4": DType.U4,
+        "FLOAT4E2M1": DType.F4E2M1,
+        "FLOAT6E2M3": DType.F6E2M3,
+        "FLOAT6E3M2": DType.F6E3M2,
+        "FLOAT8E4M3FN": DType.F8E4M3FN,
+        "FLOAT8E4M3FNUZ": DType.F8E4M3FNUZ,
+        "FLOAT8E5M2": DType.F8E5M2,
+        "FLOAT8E5M2FNUZ": DType.F8E5M2FNUZ,
+        "FLOAT8E8M0": DType.F8E8M0,
+    }.items()
+    if hasattr(TensorProto, name)
+}
 TYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 _LARGEST_SPARSE = 1 << 31  # Elements, once it is dense.
@@ -57,6 +76,28 @@ def _outside(name: str, location: str) -> PlanishError:
     )
 
 
+def _stored_bytes(dtype: DType, count: int) -> int:
+    return (count * dtype.bits + 7) // 8
+
+
+def _elements(data: Array, dtype: DType, count: int) -> Array:
+    """What stored bytes hold. Elements of under eight bits are packed, lowest bit first; each gets a byte."""
+    if data.size != _stored_bytes(dtype, count):
+        raise ValueError
+    if dtype.bits >= 8:
+        return data.view(dtype.numpy)
+    width = math.lcm(dtype.bits, 8) // 8
+    groups = np.pad(data, (0, -data.size % width)).reshape(-1, width)
+    codes = np.empty((len(groups), 8 * width // dtype.bits), np.uint8)
+    for number in range(codes.shape[1]):
+        byte, shift = divmod(number * dtype.bits, 8)
+        code = groups[:, byte] >> shift
+        if shift + dtype.bits > 8:
+            code |= groups[:, byte + 1] << 8 - shift
+        codes[:, number] = code & (1 << dtype.bits) - 1
+    return codes.reshape(-1)[:count].view(dtype.numpy)
+
+
 class TensorReader:
     def __init__(self, path: Path | None) -> None:
         """`path` is the model's file, if it has one."""
@@ -74,7 +115,12 @@ class TensorReader:
             if tensor.data_location == TensorProto.EXTERNAL:
                 array = self._external(tensor, dtype, math.prod(shape)).reshape(shape)
             elif tensor.HasField("raw_data"):
-                array = np.frombuffer(tensor.raw_data, dtype.numpy).reshape(shape)
+                array = _elements(np.frombuffer(tensor.raw_data, np.uint8), dtype, math.prod(shape))
+                array = array.reshape(shape)
+            elif dtype.is_tiny:  # One entry for each byte, except that 6-bit codes have one each.
+                array = np.array(tensor.int32_data, np.int32).astype(np.uint8)
+                array = array & 63 if dtype.bits == 6 else _elements(array, dtype, math.prod(shape))
+                array = array.view(dtype.numpy).reshape(shape)
             else:
                 array = numpy_helper.to_array(tensor)
         except (ValueError, TypeError, OverflowError):
@@ -98,7 +144,7 @@ class TensorReader:
 
     def _external(self, tensor: TensorProto, dtype: DType, count: int) -> Array:
         location, entries = data_location(tensor), {entry.key: entry.value for entry in tensor.external_data}
-        offset, needed = int(entries.get("offset", 0)), count * dtype.bytes
+        offset, needed = int(entries.get("offset", 0)), _stored_bytes(dtype, count)
         if offset < 0 or int(entries.get("length", needed)) < needed:
             raise ValueError
         if location not in self._files:
@@ -110,7 +156,7 @@ class TensorReader:
                 f"but tensor {tensor.name!r} ends at byte {offset + needed}",
                 "download or export it again",
             )
-        return np.frombuffer(content, dtype.numpy, count, offset)
+        return _elements(np.frombuffer(content, np.uint8, needed, offset), dtype, count)
 
     def _map(self, name: str, location: str) -> mmap.mmap | bytes:
         if self._path is None:

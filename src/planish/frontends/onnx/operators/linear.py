@@ -6,7 +6,7 @@ import string
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from planish.errors import PlanishError
+from planish import ops
 from planish.frontends.builder import ModelBuilder
 from planish.frontends.onnx.call import Call, Family
 from planish.frontends.onnx.operators.reductions import reduce
@@ -20,15 +20,23 @@ from planish.ops.base import common_dtype, require
 family = Family("Matrix products")
 
 
+def as_matrices(g: ModelBuilder, left: Value, right: Value) -> tuple[Value, Value]:
+    """A vector is one row on the left, and one column on the right."""
+    rows = g.reshape(left, (1, *left.shape)) if left.rank == 1 else left
+    return rows, g.reshape(right, (*right.shape, 1)) if right.rank == 1 else right
+
+
+def as_product_of(g: ModelBuilder, y: Value, left: Value, right: Value) -> Value:
+    """Drops the axes that `as_matrices` added."""
+    *batch, m, n = y.shape
+    return g.reshape(y, (*batch, *[m] * (left.rank > 1), *[n] * (right.rank > 1)))
+
+
 @family.converts("MatMul")
 def _matmul(g: ModelBuilder, node: Call) -> Value:
     left, right = node.input(0, least_rank=1), node.input(1, least_rank=1)
-    rows = g.reshape(left, (1, *left.shape)) if left.rank == 1 else left
-    columns = g.reshape(right, (*right.shape, 1)) if right.rank == 1 else right
-    y = g.matmul(g.widen(rows), g.widen(columns))
-    *batch, m, n = y.shape
-    shape = (*batch, *[m] * (left.rank > 1), *[n] * (right.rank > 1))
-    return g.cast(g.reshape(y, shape), common_dtype(node.inputs))
+    y = g.matmul(*map(g.widen, as_matrices(g, left, right)))
+    return g.cast(as_product_of(g, y, left, right), common_dtype(node.inputs))
 
 
 @family.converts("Gemm")
@@ -87,15 +95,16 @@ def _term(g: ModelBuilder, value: Value, text: str) -> _Term:
             rest = [axis for axis in range(value.rank) if axis not in pair]
             value = g.transpose(value, rest + pair)
             n = g.assume_equal(value.shape[-1], value.shape[-2], f"takes the diagonal of {label!r}")
-            value = g.take(g.reshape(value, (*value.shape[:-2], n * n)), len(rest), 0, n, _constant(n) + 1)
+            value = _diagonal(g, g.reshape(value, (*value.shape[:-2], n * n)), n)
             labels = [*(labels[axis] for axis in rest), label]
     return _Term(value, tuple(labels))
 
 
-def _constant(extent: Size) -> int:
-    if not isinstance(extent, int):
-        raise PlanishError(f"it takes a diagonal of symbolic length {extent}", "pin it with shapes= or dims=")
-    return extent
+def _diagonal(g: ModelBuilder, flat: Value, n: Size) -> Value:
+    """Of square matrices, each laid out along the last axis."""
+    if isinstance(n, int):
+        return g.take(flat, flat.rank - 1, 0, n, n + 1)
+    return g.add(ops.Gather(flat.rank - 1), flat, g.apply(Fn.MUL, g.positions(n), g.scalar(n + 1)))
 
 
 def _contract(g: ModelBuilder, left: _Term, right: _Term, kept: Sequence[str]) -> _Term:
@@ -118,7 +127,7 @@ def _contract(g: ModelBuilder, left: _Term, right: _Term, kept: Sequence[str]) -
     return _Term(g.reshape(y, y.shape[:-2] + m + n), (*batch, *rows, *columns))
 
 
-@family.converts("Einsum", note="A repeated label in one term needs a fixed size.")
+@family.converts("Einsum")
 def _einsum(g: ModelBuilder, node: Call) -> Value:
     given, arrow, result = node.text("equation").replace(" ", "").partition("->")
     texts, dtype = given.split(","), common_dtype(node.inputs)

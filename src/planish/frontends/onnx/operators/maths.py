@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons, logic and casts."""
+"""Arithmetic, comparisons and logic."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import numpy as np
 from planish import ops
 from planish.frontends.builder import ModelBuilder
 from planish.frontends.onnx.call import Call, Family
-from planish.frontends.onnx.tensors import element_type
 from planish.ir.dtype import DType
 from planish.ir.expression import Fn
 from planish.ir.tensor import Value
@@ -119,18 +118,9 @@ def _is_nan(g: ModelBuilder, node: Call) -> Value:
 @family.converts("IsInf")
 def _is_inf(g: ModelBuilder, node: Call) -> Value:
     x, positive, negative = node.input(0), node.flag("detect_positive"), node.flag("detect_negative")
+    x = g.cast(x, x.dtype.computed) if x.dtype.is_tiny else x
     if not positive and not negative:
         return g.full(x.shape, False, DType.BOOL)
     return g.apply(
         Fn.EQUAL, g.apply(Fn.ABS, x) if positive and negative else x, math.inf if positive else -math.inf
     )
-
-
-@family.converts("Cast")
-def _cast(g: ModelBuilder, node: Call) -> Value:
-    return g.cast(node.input(0), element_type(node.integer("to"), "its result"))
-
-
-@family.converts("CastLike")
-def _cast_like(g: ModelBuilder, node: Call) -> Value:
-    return g.cast(node.input(0), node.input(1).dtype)
