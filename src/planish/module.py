@@ -205,7 +205,7 @@ class SpecialisingModule(Module):
         built = (self._variants or self._refuse()).built
         if len(built) != 1:
             raise PlanishError(
-                f"a saved module holds one variant of the code, and this module has {len(built)}: {self._need}",
+                f"a saved module holds one variant of the code, but this has {len(built)}: {self._need}",
                 "compile the model, call it with the inputs that it is to serve, and save it then",
             )
         built[0].save(path)

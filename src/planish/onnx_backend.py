@@ -1,4 +1,4 @@
-"""The standard `onnx.backend` interface. This module serves as the backend, and so does its class `Backend`."""
+"""The standard `onnx.backend` interface. This module is the backend, and so is its class `Backend`."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from onnx.backend import base
 
 from planish import module
 from planish.errors import PlanishError
+from planish.frontends.onnx.containers import flatten_inputs
 from planish.frontends.onnx.signature import Port, declared_signature
 from planish.ir.dtype import Array
 from planish.module import Module
@@ -56,12 +57,9 @@ class BackendRep(base.BackendRep):
         return self._results(*(_output(port, tensors) for port in self._signature.outputs))
 
     def _flatten(self, model: ModelProto, inputs: Mapping[str, Any]) -> tuple[Module, dict[str, Array]]:
-        from planish.frontends.onnx.containers import flatten_inputs
-
-        absent = {port.name: None for port in self._signature.inputs if port.optional}
-        flat, fed = flatten_inputs(model, {**absent, **inputs})
-        key = tuple(info.SerializeToString() for info in flat.graph.input)
-        key += tuple(name.encode() for name in absent if inputs.get(name) is None)  # Not an empty sequence.
+        flat, fed = flatten_inputs(model, inputs)
+        # An absent sequence and an empty one give the same tensors.
+        key = frozenset(fed), *(inputs.get(port.name) is None for port in self._signature.inputs)
         if (compiled := self._modules.get(key)) is None:
             compiled = module.compile(flat, **self._options)
             self._modules = dict([*self._modules.items(), (key, compiled)][-MOST_VARIANTS:])
@@ -125,6 +123,7 @@ class Backend(base.Backend):
 
 
 def _output(port: Port, tensors: Mapping[str, Array]) -> Array | list[Array] | None:
+    """The code gives a sequence `y` as `y[0]`, `y[1]` and so on, and an absent value as nothing."""
     if port.name in tensors:
         return tensors[port.name]
     labels = itertools.takewhile(tensors.__contains__, (f"{port.name}[{n}]" for n in itertools.count()))

@@ -119,11 +119,13 @@ def _faults(interface: Interface, sizes: Mapping[str, int]) -> tuple[int, int]:
 
 
 def _sample(random: np.random.Generator, dtype: DType, shape: tuple[int, ...], limit: int | None) -> Array:
+    if dtype is DType.F8E8M0:  # It has no sign.
+        return np.asarray(np.exp2(random.integers(-3, 4, shape)))
     if dtype.is_float:
         return np.asarray(random.standard_normal(shape))
     if limit is not None:
         return np.asarray(random.integers(0, max(1, min(limit, int(dtype.highest) + 1)), shape))
-    if dtype in (DType.I8, DType.U8):  # Pixels, or quantised data.
+    if dtype.is_integer and dtype.bits <= 8:  # Pixels, or quantised data.
         return np.asarray(random.integers(int(dtype.lowest), int(dtype.highest) + 1, shape))
     # Most likely a mask, so keep something in each row.
     mask = np.asarray(random.random(shape) < 0.75)

@@ -1,6 +1,6 @@
 """Models whose code depends on a call: on a small input that gives an axis, say, or on an input's rank.
 
-Such a model is read again with each fact that it asks for, until it asks for no more. Data is never asked for.
+Such a model is read again with each fact that it asks for, until it is content. Data is never asked for.
 """
 
 from __future__ import annotations
@@ -48,11 +48,11 @@ class OpenModel:
     def __init__(self, model: Any, options: CompileOptions) -> None:
         self.options = options
         if isinstance(model, str | os.PathLike):
-            self._source: Any = hub.local_path(model).absolute()
-            self._stamp = _stamp(self._source)
-            self.signature = declared_signature(load_model(self._source))
+            self.source: Any = hub.local_path(model).absolute()
+            self._stamp = _stamp(self.source)
+            self.signature = declared_signature(load_model(self.source))
         else:
-            self._source = copy.deepcopy(model)
+            self.source = copy.deepcopy(model)
             self.signature = declared_signature(model)
         self._inputs = {x.name: Value(x.name, x.dtype or DType.F32, ()) for x in self.signature.inputs}
 
@@ -70,16 +70,16 @@ class OpenModel:
 
     def read(self, given: Mapping[str, object], step: Step = silent) -> tuple[Graph, Question]:
         """The graph for these inputs, of which only those that decide it need be there."""
-        if isinstance(self._source, Path) and _stamp(self._source) != self._stamp:
+        if isinstance(self.source, Path) and _stamp(self.source) != self._stamp:
             raise PlanishError(
-                f"{str(self._source)!r} has changed or gone, and is needed to compile for these inputs",
+                f"{str(self.source)!r} has changed or gone, and is needed to compile for these inputs",
                 "keep the file in place for as long as the module is in use, or pass an onnx.ModelProto",
             )
         question = Question()
         while True:
             choices = self.answer(question, given)
             try:
-                return compiling.read_graph(self._source, self.options, step, choices), question
+                return compiling.read_graph(self.source, self.options, step, choices), question
             except PlanishError as error:
                 further = _further(question, error)
                 if further == question:

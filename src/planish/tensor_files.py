@@ -10,7 +10,8 @@ import numpy as np
 
 from planish.errors import PlanishError
 from planish.files import write_atomically
-from planish.ir.dtype import Array, DType
+from planish.ir.dtype import Array
+from planish.runtime.arguments import widened
 
 
 def read_tensors(path: Path) -> list[tuple[str | None, Array]]:
@@ -26,12 +27,11 @@ def read_tensors(path: Path) -> list[tuple[str | None, Array]]:
 
 
 def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
-    """As `np.savez`, which cannot take every name. The format has no bfloat16, so that becomes float32."""
+    """As `np.savez`, which cannot take every name. Types that the format lacks become float32 or int8."""
     with write_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
-            stored = array.astype(np.float32) if array.dtype.name == DType.BF16.value else array
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, stored, allow_pickle=False)
+                np.lib.format.write_array(member, widened(array), allow_pickle=False)
 
 
 def _read_numpy(path: Path) -> list[tuple[str | None, Array]]:

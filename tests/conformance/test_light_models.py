@@ -11,9 +11,17 @@ from onnx import numpy_helper
 import planish
 
 DATA = Path(onnx.__file__).parent / "backend" / "test" / "data"
-NAMES = (
-    "bvlc_alexnet densenet121 inception_v1 inception_v2 resnet50 shufflenet squeezenet vgg19 zfnet512".split()
-)
+NAMES = [
+    "bvlc_alexnet",
+    "densenet121",
+    "inception_v1",
+    "inception_v2",
+    "resnet50",
+    "shufflenet",
+    "squeezenet",
+    "vgg19",
+    "zfnet512",
+]
 
 
 @pytest.mark.parametrize("name", NAMES)

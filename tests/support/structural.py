@@ -2,12 +2,15 @@
 
 from onnx import defs
 
-_AXES = [f"Reduce{name}" for name in "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()] + [
+_AXES = [
+    f"Reduce{name}"
+    for name in ["L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"]
+] + [
     "Squeeze",
     "Unsqueeze",
 ]
 
-# The operands that decide a rank, an axis or a geometry. Those that decide only a size or a position are not here.
+# The operands that decide a rank, an axis or a geometry. One that decides only a size is not here.
 STRUCTURAL = {
     **{name: {"axes"} for name in _AXES},
     "AffineGrid": {"size"},

@@ -2,7 +2,7 @@
 
     trials       runs the code on each set of inputs and compares its outputs with golden values
     diagnosis    on a mismatch, blames a kernel (kernels, stepping), a pass (rewrites), or rounding
-    sanitizer    runs the kernels under AddressSanitizer and UBSan
+    sanitizer    runs the kernels under AddressSanitizer and UBSan, as driving tells it to
     reproducer   cuts the wrong part out of the model
 
 The compiler is imported only once a check starts.
@@ -14,6 +14,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from planish.errors import NeedsInputs, PlanishError
 from planish.files import as_path
 from planish.options import Dims, Shapes, compile_options, integer, thread_count
 from planish.targets import Target
@@ -59,14 +60,23 @@ def check(
     from planish.checking.comparison import Tolerance
     from planish.checking.golden import open_golden
     from planish.checking.subject import open_subject
-    from planish.checking.trials import Settings, run_trials
+    from planish.checking.trials import Settings, run_specialised, run_trials
+    from planish.specialising import OpenModel
 
     options = compile_options(target, shapes, dims, fast_algorithms, max_fused_ops)
     folder = None if reproducer is None else as_path(reproducer, "the reproducer")
     limits = Tolerance(tolerance, rtol, atol)
     settings = Settings(limits, integer("seed", seed, 0), bool(every_kernel), bool(sanitize), folder)
     source = open_golden(golden)
-    return run_trials(open_subject(model, options, thread_count(threads)), source, inputs, settings)
+    count = thread_count(threads)
+    try:
+        subject = open_subject(model, options, count)
+    except NeedsInputs as need:
+        report = run_specialised(OpenModel(model, options), source, inputs, settings, count)
+        if report is None:
+            raise PlanishError(need.message, "such inputs cannot be made up; pass inputs=") from None
+        return report
+    return run_trials(subject, source, inputs, settings)
 
 
 __all__ = ["check"]

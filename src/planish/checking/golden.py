@@ -21,6 +21,7 @@ import numpy as np
 from planish.checking.subject import Subject
 from planish.errors import PlanishError
 from planish.files import as_path
+from planish.frontends.onnx.signature import Signature
 from planish.ir.dtype import Array, DType
 from planish.ir.program import Interface
 from planish.ir.tensor import Value
@@ -56,21 +57,33 @@ class Computed:
 
         return ((inputs, expect) for inputs in given or made_up())
 
+    def split(self, declared: Signature, given: Sequence[Inputs] | None) -> list[tuple[Inputs, Golden]]:
+        """Each set of inputs with a source for it alone, before the model is compiled."""
+        return [(inputs, self) for inputs in given or ()]
+
 
 @dataclass(frozen=True)
 class Saved:
     """Outputs that were computed earlier, perhaps with their inputs."""
 
     name: str
-    read: Callable[[Interface], list[tuple[Inputs, Any]]]
+    read: Callable[[Interface | Signature], list[tuple[Inputs, Any]]]
 
     def cases(self, subject: Subject, given: Sequence[Inputs] | None, made_up: MadeUp) -> Iterator[Case]:
-        sets = self.read(subject.interface)
+        return ((inputs, _always(outputs)) for inputs, outputs in self._sets(subject.interface, given))
+
+    def split(self, declared: Signature, given: Sequence[Inputs] | None) -> list[tuple[Inputs, Golden]]:
+        return [(pair[0], Saved(self.name, _always([pair]))) for pair in self._sets(declared, given)]
+
+    def _sets(
+        self, interface: Interface | Signature, given: Sequence[Inputs] | None
+    ) -> list[tuple[Inputs, Any]]:
+        sets = self.read(interface)
         if given and len(given) != len(sets):
             raise PlanishError(f"{self.name} has outputs for {len(sets)} set(s) of inputs, not {len(given)}")
-        if not given and subject.interface.inputs and not all(inputs for inputs, _ in sets):
+        if not given and interface.inputs and not all(inputs for inputs, _ in sets):
             raise PlanishError(f"{self.name} has no inputs", "pass those that gave its outputs, with --input")
-        return ((given[n] if given else inputs, _always(outputs)) for n, (inputs, outputs) in enumerate(sets))
+        return [(given[n] if given else inputs, outputs) for n, (inputs, outputs) in enumerate(sets)]
 
 
 Golden = Computed | Saved
@@ -121,7 +134,7 @@ def as_outputs(result: Any, interface: Interface) -> dict[str, Array]:
 def _as_array(value: Value, given: object) -> Array:
     try:
         array = arguments.as_array(value, given)
-        if array.dtype.kind in "biuf" or array.dtype.name == DType.BF16.value:
+        if arguments.widened(array).dtype.kind in "biuf":
             return array
     except PlanishError:
         pass
@@ -130,7 +143,7 @@ def _as_array(value: Value, given: object) -> Array:
     )
 
 
-def _always(outputs: Any) -> Expect:
+def _always(outputs: Any) -> Callable[[Any], Any]:
     return lambda inputs: outputs
 
 
@@ -181,15 +194,17 @@ def _load_function(script: str, name: str) -> Expect:
     return function
 
 
-def _read_file(tensors: list[tuple[str | None, Array]], interface: Interface) -> list[tuple[Inputs, Any]]:
+def _read_file(
+    tensors: list[tuple[str | None, Array]], interface: Interface | Signature
+) -> list[tuple[Inputs, Any]]:
     named = {name or interface.outputs[0].name: array for name, array in tensors}
     inputs = {value.name: named[value.name] for value in interface.inputs if value.name in named}
     passed_through = {value.name for value in interface.outputs}
     return [(inputs, {name: x for name, x in named.items() if name not in inputs or name in passed_through})]
 
 
-def _read_test_sets(folder: Path, interface: Interface) -> list[tuple[Inputs, Any]]:
-    def read(files: Path, kind: str, values: Sequence[Value]) -> dict[str, Array]:
+def _read_test_sets(folder: Path, interface: Interface | Signature) -> list[tuple[Inputs, Any]]:
+    def read(files: Path, kind: str, values: Sequence[arguments.Named]) -> dict[str, Array]:
         paths = itertools.takewhile(os.path.exists, (files / f"{kind}_{n}.pb" for n in itertools.count()))
         tensors, names = [read_tensors(path)[0] for path in paths], [value.name for value in values]
         if len(tensors) > len(names):

@@ -1,4 +1,8 @@
-"""Finds the first wrong kernel, by judging each result on the inputs that its kernel really got."""
+"""Finds the first wrong kernel, by judging each result on the inputs that its kernel really got.
+
+A kernel inside a branch or a loop computes no value of the graph, so those are judged together, by the
+results of the branch or the loop.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from planish.checking.report import Cause, Fault
 from planish.checking.stepping import PoisonedRun, is_poison, poison
 from planish.checking.subject import Subject
 from planish.ir.dtype import Array
-from planish.ir.plan import Buffer, Dispatch, Storage
+from planish.ir.plan import Buffer, Dispatch, Plan, Storage
 from planish.ir.size import evaluate
 from planish.ir.tensor import Value
 from planish.ops import Concat
@@ -37,27 +41,59 @@ class KernelJudge:
             self._last_use.update(dict.fromkeys(_operands(step), number))
             for buffer in step.results:
                 self._writers[buffer].append(number)
+        self._nested = nested_dispatches(subject.forms.plan)
+        # The results of branches and loops that are not judged yet.
+        self._passed_on = {
+            buffer: writers[-1]
+            for buffer, writers in self._writers.items()
+            if writers[-1] in self._nested and self._value_in(buffer) is not None
+        }
+        self._seen: set[int] = set()
         # The bytes, as last seen, of all that a later kernel or the caller is still to read.
         self._held = {b: self.run.block(b).copy() for b in self._last_use if b.storage is Storage.INPUT}
         self._authors: dict[Buffer, Array] = {}  # For a tensor written in pieces, each element's writer.
         self._helpers: dict[Buffer, tuple[int, Array]] = {}  # Copies that are no value of the graph.
         self._next = 0
-        self.run.watch(self._watch)
-        self._catch_up(len(self._steps))
+        if self.run.watch(self._watch):
+            self._catch_up(len(self._steps))
 
     def _watch(self, number: int, finished: bool) -> None:
-        self._catch_up(number)
-        if self.fault is None:
-            (self._after if finished else self._before)(number)
+        if number not in self._nested:
+            self._catch_up(number)
+            if self.fault is None:
+                (self._after if finished else self._before)(number)
+        elif finished and self.fault is None and number not in self._seen:
+            self._seen.add(number)
+            self._check_held(number)
 
     def _catch_up(self, number: int) -> None:
-        """Every dispatch before this one should have been seen."""
-        if self.fault is None and self._next < number:
-            self._blame(self._next, "was never run", None)
+        """Every dispatch before this one should have been seen, and every branch or loop has ended."""
+        missed = (earlier for earlier in range(self._next, number) if earlier not in self._nested)
+        if self.fault is None and (first := next(missed, None)) is not None:
+            self._blame(first, "was never run", None)
+        for buffer, writer in list(self._passed_on.items()):
+            if self.fault is None and writer < number:
+                del self._passed_on[buffer]
+                if buffer.storage is Storage.OUTPUT or self._last_use.get(buffer, -1) >= number:
+                    self._judge_passed_on(buffer, writer)
+
+    def _judge_passed_on(self, buffer: Buffer, writer: int) -> None:
+        value, block = self._value_in(buffer), self.run.block(buffer)
+        assert value is not None
+        got = self.run.unpack(buffer, block)
+        comparison = self._meaning.judge(value, got, self.known)
+        if comparison.ok:
+            self.known[value], self.made_by[value], self._held[buffer] = got, writer, block.copy()
+            return
+        node = self._meaning.producer(value)
+        summary = (
+            f"a kernel inside the branch or loop that gives {value.name!r} is wrong, as its inputs are right"
+        )
+        self.fault = Fault(Cause.KERNEL, summary, origins=node.origins if node else (), comparison=comparison)
 
     def _before(self, number: int) -> None:
         step = self._steps[number]
-        for buffer in step.results:
+        for buffer in self._results(step):
             block = self.run.block(buffer)
             in_place = any(np.may_share_memory(block, self.run.block(other)) for other in _operands(step))
             if self._writers[buffer][0] == number and not in_place:
@@ -67,7 +103,7 @@ class KernelJudge:
     def _after(self, number: int) -> None:
         step, self._next = self._steps[number], number + 1
         finished: dict[Value, Array] = {}
-        for buffer in step.results:
+        for buffer in self._results(step):
             block = self.run.block(buffer)
             got, writers = self.run.unpack(buffer, block), self._writers[buffer]
             if len(writers) > 1:
@@ -79,15 +115,22 @@ class KernelJudge:
             elif writers[-1] == number and self.fault is None:
                 self._judge(number, buffer, value, got)
                 finished[value] = got
-        for buffer, held in list(self._held.items()):
-            unfinished = buffer in self._writers and self._writers[buffer][-1] > number
-            if buffer.storage is Storage.ARENA and self._last_use.get(buffer, 0) <= number and not unfinished:
-                del self._held[buffer]
-            elif self.fault is None and not np.array_equal(held, self.run.block(buffer)):
-                self._blame_overwriting(number, buffer, held)
+        self._check_held(number)
         if self.fault is None:
             self.known.update(finished)
             self.made_by.update(dict.fromkeys(finished, number))
+
+    def _results(self, step: Dispatch) -> list[Buffer]:
+        return [buffer for buffer in step.results if buffer not in self._passed_on]
+
+    def _check_held(self, number: int) -> None:
+        for buffer, held in list(self._held.items()):
+            unfinished = buffer in self._writers and self._writers[buffer][-1] > number
+            reused = buffer.storage in (Storage.ARENA, Storage.DYNAMIC)
+            if reused and self._last_use.get(buffer, 0) <= number and not unfinished:
+                del self._held[buffer]
+            elif self.fault is None and not np.array_equal(held, self.run.block(buffer)):
+                self._blame_overwriting(number, buffer, held)
 
     def _value_in(self, buffer: Buffer) -> Value | None:
         if buffer.storage is Storage.OUTPUT:
@@ -97,6 +140,8 @@ class KernelJudge:
     def _judge(self, number: int, buffer: Buffer, value: Value, got: Array) -> None:
         comparison = self._meaning.judge(value, got, self.known)
         if comparison.worst is None:
+            if not comparison.ok:
+                self._blame(number, f"is given a wrong size for {value.name!r}", comparison)
             return
         index = comparison.worst.index
         if buffer in self._authors:
@@ -138,6 +183,12 @@ class KernelJudge:
 
     def _blame(self, number: int, what: str, comparison: Comparison | None) -> None:
         self.fault = Fault.in_kernel(Cause.KERNEL, number, self._steps[number], what, comparison)
+
+
+def nested_dispatches(plan: Plan) -> set[int]:
+    """Those inside a branch or a loop."""
+    outermost = set(map(id, plan.steps))
+    return {number for number, step in enumerate(plan.dispatches) if id(step) not in outermost}
 
 
 def _operands(step: Dispatch) -> list[Buffer]:

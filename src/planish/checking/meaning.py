@@ -68,7 +68,9 @@ class Meaning:
         """Compare with what the known values make of `value`, allowing for that part's own rounding."""
         nodes = self.part(value, known)
         expected = self._evaluate(nodes, value, known)
-        involved = (x.dtype for node in nodes for x in (*node.inputs, *node.outputs))
+        involved = (
+            dtype for node in nodes for dtype in (*(x.dtype for x in node.inputs), *computed_types(node))
+        )
         share = max(default_share(involved), self._least_share)
         allowed = Tolerance().allowance(expected, share if value.dtype.is_float else 0.0)
         comparison = compare(value.name, got, expected, allowed)
@@ -88,7 +90,7 @@ class Meaning:
         random, spread = np.random.default_rng(0), np.zeros(usual.shape)
 
         def shake(node: Node, array: Array, is_result: bool) -> Array:
-            is_sum = isinstance(node.op, _SUMS)
+            is_sum = isinstance(node.op, _SUMS) or bool(node.op.bodies)
             rounds = is_sum or (
                 is_result and isinstance(node.op, Elementwise) and node.op.function not in _EXACT
             )
@@ -119,6 +121,19 @@ class Meaning:
         arrays: dict[Value, Array] = {}
         for node in nodes:
             inputs = [change(node, known[x] if x in known else arrays[x], False) for x in node.inputs]
-            for output, result in zip(node.outputs, node.op.evaluate(inputs, self._sizes), strict=True):
+            for output, result in zip(
+                node.outputs, node.op.evaluate(inputs, self._known_sizes(node)), strict=True
+            ):
                 arrays[output] = change(node, np.asarray(result), True)
         return known[value] if value in known else arrays[value]
+
+    def _known_sizes(self, node: Node) -> Mapping[str, int]:
+        """Without those that the node's bodies are to measure afresh."""
+        inner = {symbol.name for body in node.op.bodies for symbol in body.measured}
+        return {name: n for name, n in self._sizes.items() if name not in inner} if inner else self._sizes
+
+
+def computed_types(node: Node) -> set[DType]:
+    """Those of a node's results, and of everything in its bodies."""
+    inner = (computed_types(each) for body in node.op.bodies for each in body.nodes)
+    return {value.dtype for value in node.outputs}.union(*inner)

@@ -69,6 +69,7 @@ class Report:
 
     golden: str
     kernels: int
+    nested_kernels: int  # Those in branches and loops, which are not judged one by one.
     sanitized: bool
     trials: tuple[Trial, ...]
     fault: Fault | None  # Of the first trial that failed.
@@ -105,7 +106,12 @@ class Report:
         if fault is None:
             clean = ", and the sanitizers found nothing" * self.sanitized
             runs = f"{counted(len(self.trials), 'run')} of {counted(self.kernels, 'kernel')}"
-            return [f"ok: the outputs agree with {self.golden} in {runs}{clean}"]
+            nested = (
+                f"  branches and loops hold {self.nested_kernels} of the kernels: they are judged by the "
+                "results of the whole, and only where these inputs lead"
+            )
+            verdict = f"ok: the outputs agree with {self.golden} in {runs}{clean}"
+            return [verdict, nested] if self.nested_kernels else [verdict]
         lines = [f"FAILED: {fault.summary}", f"  golden values: {self.golden}"]
         if fault.origins:
             lines.append(f"  source nodes: {', '.join(map(repr, fault.origins))}")

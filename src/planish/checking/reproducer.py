@@ -13,7 +13,6 @@ from planish.checking.report import Fault
 from planish.checking.subject import Subject
 from planish.errors import PlanishError
 from planish.files import write_atomically
-from planish.frontends import import_model
 from planish.frontends.onnx.loading import load_model, subgraphs
 from planish.frontends.onnx.structure import initializers, origin, sorted_nodes
 from planish.frontends.onnx.tensors import TensorReader
@@ -22,6 +21,8 @@ from planish.ir.graph import Graph
 from planish.ir.size import Symbol
 from planish.ir.tensor import Value
 from planish.ops.interpreter import evaluate_graph, evaluate_values
+from planish.options import compile_options
+from planish.specialising import OpenModel
 
 
 def write_reproducer(
@@ -69,11 +70,11 @@ def write_reproducer(
         ir_version=max(source.ir_version, 4),
         functions=source.functions,
     )
-    imported = import_model(model)
+    imported, _ = OpenModel(model, compile_options()).read(feeds)
     outputs = evaluate_graph(imported, feeds)
     for info in model.graph.output:
         array = outputs[info.name]
-        shape = [None] * array.ndim if imported.symbols else array.shape
+        shape = [None] * array.ndim if imported.symbols or imported.measured else array.shape
         info.CopyFrom(
             helper.make_tensor_value_info(info.name, helper.np_dtype_to_tensor_dtype(array.dtype), shape)
         )

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 import subprocess
 import sys
 import tempfile
-from array import array
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
+from planish.checking.driving import Driver, allocations
 from planish.checking.report import Cause, Fault
 from planish.checking.subject import Subject
 from planish.codegen import print_sources
 from planish.errors import PlanishError
 from planish.ir.dtype import Array
-from planish.ir.plan import Buffer, Dispatch, Plan, Storage
-from planish.ir.size import evaluate
 from planish.runtime import toolchain
 from planish.runtime.binding import bind_sizes
 from planish.text import counted
@@ -60,49 +57,36 @@ class Sanitizer:
         arrays = [inputs[value.name] for value in self._plan.inputs]
         sizes = bind_sizes(self._subject.interface, [item.shape for item in arrays])
         try:
-            with (
-                tempfile.TemporaryDirectory(prefix="planish-") as folder,
-                Path(folder, "job").open("w+b") as job,
-            ):
-                program = Path(folder, "sanitized")
+            with tempfile.TemporaryDirectory(prefix="planish-") as folder:
+                program, progress, log = (Path(folder, name) for name in ("sanitized", "progress", "log"))
                 program.write_bytes(self._program)
                 program.chmod(0o700)
-                self._write_job(job, arrays, sizes)
-                job.seek(0)
-                done = subprocess.run(
-                    [program], stdin=job, capture_output=True, env=os.environ | _ENVIRONMENT
-                )
+                progress.touch()
+                if not (status := self._drive([program, progress], log, arrays, sizes)):
+                    return None
+                return self._explain(progress.read_text(), log.read_text(errors="replace"), status)
         except OSError as error:
             raise PlanishError(
                 f"cannot run the sanitized code: {error}",
                 "point TMPDIR at a folder with room, from which programs may run",
             ) from None
-        if done.returncode == 0:
-            return None
-        return self._explain(done.stdout.decode(), done.stderr.decode(errors="replace"), done.returncode)
 
-    def _write_job(self, job: BinaryIO, inputs: Sequence[Array], sizes: Mapping[str, int]) -> None:
-        """sanitizer.c describes the format."""
-        plan, numbers = self._plan, _allocations(self._plan)
-        owners = _owners(numbers)
-        job.write(array("q", [len(owners)]))
-        for buffer in owners:
-            nbytes, place, content = evaluate(buffer.bytes, sizes), evaluate(buffer.place, sizes), b""
-            if buffer.storage is Storage.WEIGHTS:
-                content = self._weights[place : place + nbytes].tobytes()
-            elif buffer.storage is Storage.INPUT:
-                content = inputs[place].tobytes()
-            job.writelines((array("q", [nbytes, len(content)]), content))
-        functions = {function: number for number, function in enumerate(plan.functions)}
-        words = [len(plan.dispatches)]
-        for step in plan.dispatches:
-            words += [functions[step.function], evaluate(step.resolved(step.function.task.extent), sizes)]
-            words.append(len(step.bindings))
-            for binding in step.bindings:
-                words += [numbers[binding.buffer], binding.offset * binding.buffer.value.dtype.bytes]
-            for items in ([evaluate(scalar, sizes) for scalar in step.scalars], _scratch_bytes(step, sizes)):
-                words += [len(items), *items]
-        job.write(array("q", words))
+    def _drive(
+        self, command: Sequence[Path], log: Path, inputs: Sequence[Array], sizes: Mapping[str, int]
+    ) -> int:
+        """Returns the exit status."""
+        with log.open("wb") as errors:
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env=os.environ | _ENVIRONMENT,
+            )
+        with suppress(BrokenPipeError), process:
+            assert process.stdin is not None and process.stdout is not None
+            Driver(self._plan, sizes, process.stdin, process.stdout).run(inputs, self._weights)
+        return process.wait()
 
     def _explain(self, progress: str, log: str, status: int) -> Fault:
         lines = [line.strip() for line in log.splitlines() if line.strip("= ")]
@@ -115,7 +99,7 @@ class Sanitizer:
         step = self._plan.dispatches[number]
         what = f"has undefined behaviour: {found[1]}" if found[1] else f"makes a bad access ({found[2]})"
         if access := re.search(r"(READ|WRITE) of size (\d+) at (0x\w+)", log):
-            numbers = _allocations(self._plan)
+            numbers = allocations(self._plan)
             names = {f"buffer {numbers[b.buffer]}": repr(b.buffer.value.name) for b in step.bindings}
             names |= {
                 f"scratch {n}": f"its scratch array {m.name}"
@@ -138,34 +122,3 @@ class Sanitizer:
             line for line in lines[:_LOG_LINES] if not re.search(r" in (main|_start|__libc\w+) ", line)
         ]
         return Fault.in_kernel(Cause.SANITIZER, number, step, what, log="\n".join(relevant))
-
-
-def _allocations(plan: Plan) -> dict[Buffer, int]:
-    """Each buffer's own, except that a result written in an operand's place shares that operand's."""
-    numbers: dict[Buffer, int] = {}
-    fresh = itertools.count()
-    for step in plan.dispatches:
-        for binding in step.bindings:
-            if binding.buffer not in numbers:
-                numbers[binding.buffer] = next(fresh)
-        places = {(binding.buffer.storage, binding.buffer.place): binding.buffer for binding in step.bindings}
-        for result in step.results:
-            if result not in numbers and (replaced := places.get((result.storage, result.place))):
-                numbers[result] = numbers[replaced]
-    return numbers
-
-
-def _owners(numbers: Mapping[Buffer, int]) -> list[Buffer]:
-    """The first buffer in each allocation."""
-    owners: dict[int, Buffer] = {}
-    for buffer, number in numbers.items():
-        owners.setdefault(number, buffer)
-    return list(owners.values())
-
-
-def _scratch_bytes(step: Dispatch, sizes: Mapping[str, int]) -> list[int]:
-    """Each array reaches to where the next one would start."""
-    function = step.function
-    starts = [evaluate(step.resolved(offset), sizes) for _, offset in function.scratch]
-    ends = [*starts, evaluate(step.resolved(function.scratch_bytes), sizes)]
-    return [min((end for end in ends if end > start), default=start) - start for start in starts]

@@ -5,9 +5,7 @@ It is the ordinary entry point with the ordinary arena, so a fault that needs me
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -15,15 +13,13 @@ from planish.errors import PlanishError
 from planish.ir.dtype import Array
 from planish.ir.plan import Buffer, Storage
 from planish.ir.size import evaluate
-from planish.runtime import context
 from planish.runtime.binding import concrete_shape
-from planish.runtime.executable import Executable, Run
+from planish.runtime.context import Status
+from planish.runtime.executable import Executable, Run, Watcher
 
 # Either is NaN in every float type. They differ so that a result of poison does not look unwritten.
 _STALE = 0xFF
 _UNWRITTEN = (0xFA, 0x7F)
-
-Watcher = Callable[[int, bool], None]  # Told a dispatch's number, and whether it has finished or is to start.
 
 
 def poison(block: Array) -> None:
@@ -45,48 +41,49 @@ class PoisonedRun:
         # Copies, since faulty code might write to them.
         self.inputs, plan = executable.prepare([np.array(inputs[value.name]) for value in interface.inputs])
         self._run = Run(executable, self.inputs, plan, [None] * len(interface.outputs))
-        self.outputs = [output for output in self._run.outputs if output is not None]
-        self.sizes = self._run.sizes
-        self._workspace = self._run.workspace
-        self._workspace[...] = _STALE
-        for output in self.outputs:
-            poison(_bytes_of(output))
-        self._call = self._run.context
+        self.sizes = self._run.sizes  # Kept up to date as the run measures them.
+        self.outputs: list[Array] = []  # Once it has finished.
+        self._run.workspace[...] = _STALE
+        for output in self._run.outputs:
+            if output is not None:
+                poison(_bytes_of(output))
 
     def run(self) -> None:
         self._run.enter()
+        self._finish()
+
+    def watch(self, watcher: Watcher) -> bool:
+        """Run, calling the watcher around each dispatch. Returns whether the run came to its end."""
+
+        def look(number: int, finished: bool) -> None:
+            self.sizes.update(self._run.sizes)
+            watcher(number, finished)
+
+        try:
+            self._run.watch(look)
+        except PlanishError:
+            if self._run.context.error.code == Status.OK:  # The watcher's own.
+                raise
+            return False  # The watcher has seen any kernel that stopped the run.
+        self._finish()
+        return True
+
+    def _finish(self) -> None:
+        self.sizes.update(self._run.sizes)
         self.outputs = self._run.results()
-
-    def watch(self, watcher: Watcher) -> None:
-        """Run, calling the watcher around each dispatch: see "a trace with no room" in planish_dispatch.h."""
-        raised: list[BaseException] = []
-        started: set[int] = set()
-
-        def clock() -> int:
-            number = self._call.error.where
-            try:
-                if not raised:
-                    watcher(number, number in started)
-            except BaseException as error:  # It cannot pass through C.
-                raised.append(error)
-            started.add(number)
-            return 0
-
-        callback = context.Clock(clock)
-        trace = context.Trace(ctypes.cast(callback, ctypes.c_void_p))
-        self._call.trace = ctypes.addressof(trace)
-        with suppress(PlanishError):  # The watcher has seen the kernel that stopped the run.
-            self.run()
-        self._call.trace = None
-        if raised:
-            raise raised[0]
 
     def block(self, buffer: Buffer) -> Array:
         """The bytes of an input, an output or an intermediate tensor, in place."""
-        place = evaluate(buffer.place, self.sizes)
+        run, place = self._run, evaluate(buffer.place, self.sizes)
+        nbytes = max(evaluate(buffer.bytes, self.sizes), 0)
         if buffer.storage is Storage.ARENA:
-            return self._workspace[place : place + evaluate(buffer.bytes, self.sizes)]
-        return _bytes_of((self.inputs if buffer.storage is Storage.INPUT else self.outputs)[place])
+            return run.workspace[place : place + nbytes]
+        if buffer.storage is Storage.INPUT:
+            return _bytes_of(self.inputs[place])
+        if buffer.storage is Storage.OUTPUT and (output := run.outputs[place]) is not None:
+            return _bytes_of(output)
+        assert run.blocks is not None
+        return run.blocks[place if buffer.storage is Storage.OUTPUT else -1 - place][:nbytes]
 
     def unpack(self, buffer: Buffer, block: Array) -> Array:
         """A new array of the elements in these bytes of a buffer: the inverse of `Layout.pack`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,20 +13,24 @@ import numpy as np
 from planish.checking.comparison import Comparison, Tolerance, compare, default_share
 from planish.checking.diagnosis import Tensors, diagnose
 from planish.checking.golden import Golden, as_outputs
-from planish.checking.kernels import KernelJudge
+from planish.checking.kernels import KernelJudge, nested_dispatches
+from planish.checking.meaning import computed_types
 from planish.checking.report import Cause, Fault, Report, Trial
 from planish.checking.reproducer import write_reproducer
 from planish.checking.sanitizer import Sanitizer
 from planish.checking.stepping import PoisonedRun
 from planish.checking.subject import Subject
+from planish.compiling import Step, pipeline_options, silent
 from planish.errors import PlanishError
 from planish.ir.dtype import Array
 from planish.ir.graph import Graph
 from planish.ir.tensor import Value
 from planish.ops import evaluate_graph
+from planish.pipeline import Compilation
 from planish.runtime import arguments
 from planish.runtime.binding import bind_sizes, plan_call
 from planish.samples import sample_inputs, varied_sizes
+from planish.specialising import OpenModel
 
 
 @dataclass(frozen=True)
@@ -73,9 +77,24 @@ def run_trials(subject: Subject, golden: Golden, inputs: object, settings: Setti
                 write_reproducer(settings.reproducer, subject, fault, fed, outcome.known)
                 reproducer = settings.reproducer
             break
-    return Report(
-        golden.name, len(subject.interface.kernels), settings.sanitize, tuple(trials), fault, reproducer
-    )
+    kernels, nested = len(subject.interface.kernels), len(nested_dispatches(subject.forms.plan))
+    return Report(golden.name, kernels, nested, settings.sanitize, tuple(trials), fault, reproducer)
+
+
+def run_specialised(
+    model: OpenModel, golden: Golden, inputs: object, settings: Settings, threads: int, step: Step = silent
+) -> Report | None:
+    """For a model whose code depends on its inputs: compile it for each set. None if there are no inputs."""
+    report = None
+    for given, source in golden.split(model.signature, _given(inputs)):
+        arguments.check_input_names(model.signature, given)
+        graph, _ = model.read(given, step)
+        subject = Subject(model.source, Compilation(graph, pipeline_options(model.options), step), threads)
+        latest = run_trials(subject, source, given, settings)
+        report = replace(latest, trials=(*(report.trials if report else ()), *latest.trials))
+        if not report.ok:
+            break
+    return report
 
 
 def _try(subject: Subject, inputs: Tensors, expected: Tensors, settings: Settings) -> _Outcome:
@@ -111,7 +130,7 @@ def _default_shares(graph: Graph) -> dict[str, float]:
     for node in graph.nodes:
         varying = [shares[value] for value in node.inputs if value in shares]
         if varying:
-            shares.update((value, max(default_share([value.dtype]), *varying)) for value in node.outputs)
+            shares.update(dict.fromkeys(node.outputs, max(default_share(computed_types(node)), *varying)))
     return {
         name: max(shares.get(value, 0.0), default_share([value.dtype])) if value.dtype.is_float else 0.0
         for name, value in graph.outputs
@@ -135,7 +154,11 @@ def _given(inputs: object) -> list[Mapping[str, Any]] | None:
 
 def _made_up(subject: Subject, seed: int) -> Iterator[Tensors]:
     for sizes in varied_sizes(subject.interface):
-        yield sample_inputs(subject.interface, seed, sizes)
+        yield (inputs := sample_inputs(subject.interface, seed, sizes))
+    # Flags are made up true, which would leave the other branches untried.
+    flags = {name: np.asarray(~x) for name, x in inputs.items() if x.dtype == np.bool_ and x.size == 1}
+    if flags and nested_dispatches(subject.forms.plan):
+        yield inputs | flags
 
 
 def _prepared(subject: Subject, given: Mapping[str, Any]) -> Tensors:

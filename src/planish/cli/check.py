@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from planish.cli import flags, terminal
-from planish.cli.inputs import gather_inputs
-from planish.cli.models import names_saved_module
-from planish.errors import PlanishError
+from planish.cli.inputs import gather_inputs, read_inputs
+from planish.cli.models import inputs_needed, names_saved_module
+from planish.errors import NeedsInputs, PlanishError
 from planish.options import thread_count
 
 
@@ -68,14 +68,23 @@ def check(
     from planish.checking.comparison import Tolerance
     from planish.checking.golden import open_golden
     from planish.checking.subject import open_subject
-    from planish.checking.trials import Settings, run_trials
+    from planish.checking.trials import Settings, run_specialised, run_trials
+    from planish.specialising import OpenModel
 
     settings = Settings(Tolerance(tolerance, rtol, atol), seed, every_kernel, sanitize, reproducer)
-    source = open_golden(golden)
+    source, count = open_golden(golden), thread_count(threads)
     with terminal.progress() as step:
-        subject = open_subject(model, options, thread_count(threads), step)
-        fed = gather_inputs(subject.interface, inputs, seed, None) if inputs else None
-        report = run_trials(subject, source, fed, settings)
+        try:
+            subject = open_subject(model, options, count, step)
+        except NeedsInputs as need:
+            waiting = OpenModel(model, options)
+            given = read_inputs(waiting.signature, inputs) if inputs else None
+            report = run_specialised(waiting, source, given, settings, count, step)
+            if report is None:
+                raise inputs_needed(need) from None
+        else:
+            fed = gather_inputs(subject.interface, inputs, seed, None) if inputs else None
+            report = run_trials(subject, source, fed, settings)
     if as_json:
         terminal.show_json({"model": model, **report.as_dict()})
     else:

@@ -77,15 +77,15 @@ def with_inputs(
 ) -> tuple[OpenModel, dict[str, Array]]:
     """For a model whose code depends on its inputs: the model, and what `--input` gives."""
     if not inputs:
-        flag = f"--input {need.names[0]}=FILE.npy"
-        shape = (
-            ""
-            if isinstance(need, NeedsValues)
-            else f"give its shape with --shape {need.names[0]}=1,3,224,224, or "
-        )
-        raise PlanishError(need.message, f"{shape}pass the input to compile for, with {flag}")
+        raise inputs_needed(need)
 
     from planish.specialising import OpenModel
 
     source = OpenModel(model, options)
     return source, read_inputs(source.signature, inputs)
+
+
+def inputs_needed(need: NeedsInputs) -> PlanishError:
+    hint = f"pass the input to compile for, with --input {need.names[0]}=FILE.npy"
+    shape = f", or give its shape, as in --shape {need.names[0]}=1,3,224,224"
+    return PlanishError(need.message, hint if isinstance(need, NeedsValues) else hint + shape)

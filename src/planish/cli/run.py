@@ -14,6 +14,7 @@ from planish.cli.models import names_saved_module, open_image
 from planish.ir.dtype import Array
 from planish.module import Module
 from planish.options import thread_count
+from planish.runtime.arguments import widened
 from planish.tensor_files import write_npz
 from planish.text import json_number, plain
 
@@ -67,7 +68,8 @@ def run(
 def _summary(name: str, array: Array) -> dict[str, Any]:
     """The figures are those of the finite elements."""
     with np.errstate(all="ignore"):
-        finite = array[np.isfinite(array)].astype(np.float64)
+        values = widened(array)
+        finite = values[np.isfinite(values)].astype(np.float64)
         figures = {
             label: json_number(float(figure(finite))) if finite.size else None
             for label, figure in (("min", np.min), ("mean", np.mean), ("max", np.max))

@@ -18,6 +18,7 @@ class KernelProfile:
     number: int  # Its place in `Module.kernels`.
     name: str
     origins: tuple[str, ...]
+    calls: int  # In one run; a branch or a loop makes it other than 1. The figures below are for all of them.
     seconds: float  # The median over the runs.
     share: float  # Of all kernels' time.
     operations: int
@@ -26,6 +27,10 @@ class KernelProfile:
     gbps: float
     of_roofline: float | None  # The least time that this machine allows, over the time taken.
     bound: str | None  # What sets that least time: "compute" or "memory".
+
+    @property
+    def label(self) -> str:
+        return self.name if self.calls == 1 else f"{self.name} ({counted(self.calls, 'call')})"
 
 
 @dataclass(frozen=True)

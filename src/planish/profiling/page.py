@@ -87,7 +87,7 @@ def _row(kernel: KernelProfile, colours: Colours, largest: float) -> str:
     origins = "".join(f"<span>{escape(name)}</span> " for name in kernel.origins)
     cells: tuple[tuple[float | None, str], ...] = (
         (kernel.number, str(kernel.number)),
-        (None, f'<i class="{colour}"></i>{escape(kernel.name)}'),
+        (None, f'<i class="{colour}"></i>{escape(kernel.label)}'),
         (kernel.seconds, _time(kernel.seconds)),
         (kernel.share, f"{kernel.share:.1%}{bar}"),
         (kernel.gflops, f"{kernel.gflops:.1f}"),

@@ -55,7 +55,7 @@ class Profile(Measurements):
         for k in kernels:
             figures = describe_seconds(k.seconds), f"{k.share:.1%}", f"{k.gflops:.1f}", f"{k.gbps:.1f}"
             nearness = "-" if k.of_roofline is None else f"{k.of_roofline:.0%}"
-            rows.append([k.number, k.name, *figures, nearness, k.bound or "-", first_few(k.origins)])
+            rows.append([k.number, k.label, *figures, nearness, k.bound or "-", first_few(k.origins)])
         totals = [
             (
                 counted(len(self.kernels), "kernel"),

@@ -21,11 +21,13 @@ from planish.runtime.binding import bind_sizes
 from planish.runtime.executable import Executable, Run
 from planish.runtime.image import Image
 from planish.runtime.launcher import new_launcher
+from planish.runtime.memory import require_room
 
 _BUDGET = 1_000_000_000  # Nanoseconds, if the number of runs is not given.
 _FEWEST_RUNS, _MOST_RUNS = 5, 500
 _DISTURBED = 1.1  # A usual run's kernels, over the sum of each kernel's usual time.
 _RUNS_IN_THE_TIMELINE = 3  # After the first, which is cold and is not counted.
+_MOST_EVENTS_SHOWN = 100_000  # Of one run, which a loop may make very long.
 
 
 def profile(image: Image, threads: int, inputs: Mapping[str, Any], out: object, runs: int | None) -> Profile:
@@ -34,8 +36,10 @@ def profile(image: Image, threads: int, inputs: Mapping[str, Any], out: object, 
     spans: list[Span] = []
     with timed(spans, "load"):  # Afresh, so that the timeline starts as a new module does.
         executable = Executable(image, threads)
+    work = _count_work(executable, given)
+    room = sum(calls for calls, *_ in work) * (threads + 1)
     with timed(spans, "first run"):
-        events = _traced_run(executable, given, out, spans)
+        events = _traced_run(executable, given, out, room, spans)
     timeline = [events]
 
     untraced = _untraced_run(executable, given, out)
@@ -52,7 +56,7 @@ def profile(image: Image, threads: int, inputs: Mapping[str, Any], out: object, 
             untraced()
             totals.append(now() - begin)
         with timed(record, "run"):
-            events = _traced_run(executable, given, out, record)
+            events = _traced_run(executable, given, out, room, record)
         timeline += [events] * shown
         whole = events[events["worker"] < 0]
         durations.append(
@@ -60,14 +64,14 @@ def profile(image: Image, threads: int, inputs: Mapping[str, Any], out: object, 
         )
         gaps.append(np.sum(whole["begin"][1:] - whole["end"][:-1]))
     for events in timeline:
-        spans += kernel_spans(interface.kernels, events)
+        spans += kernel_spans(interface.kernels, events[:_MOST_EVENTS_SHOWN])
 
     shapes = [array.shape for array in executable.prepare(given)[0]]
     sizes = bind_sizes(interface, shapes)
     roofline = measure_roofline(executable.parallel_for, threads)
     usual = np.median(durations, axis=0)
     return Profile(
-        kernels=_kernels(interface, sizes, (usual / 1e9).tolist(), roofline),
+        kernels=_kernels(interface, sizes, work, (usual / 1e9).tolist(), roofline),
         between_seconds=float(np.median(gaps)) / 1e9,
         run_seconds=float(np.median(totals)) / 1e9,
         runs=len(totals),
@@ -89,10 +93,35 @@ def profile(image: Image, threads: int, inputs: Mapping[str, Any], out: object, 
     )
 
 
-def _traced_run(executable: Executable, given: Sequence[object], out: object, spans: list[Span]) -> Array:
+def _count_work(executable: Executable, given: Sequence[object]) -> list[list[int]]:
+    """For each kernel: its calls, and the operations, weight bytes and tensor bytes of them all."""
+    interface = executable.interface
+    costs = interface.costs or [KernelCost(0, 0, 0)] * len(interface.kernels)
+    work = [[0] * 4 for _ in costs]
+
+    def add(number: int, sizes: Mapping[str, int]) -> None:
+        cost = costs[number]
+        for place, size in enumerate((1, cost.operations, cost.weight_bytes, cost.tensor_bytes)):
+            work[number][place] += max(evaluate(size, sizes), 0)
+
+    inputs, plan = executable.prepare(given)
+    if interface.measured:  # Only a run can tell.
+        with Run(executable, inputs, plan, [None] * len(interface.outputs)) as run:
+            run.watch(lambda number, finished: add(number, run.sizes) if finished else None)
+    else:
+        sizes = dict(zip(executable.size_names, plan.sizes, strict=True))
+        for number in range(len(costs)):
+            add(number, sizes)
+    return work
+
+
+def _traced_run(
+    executable: Executable, given: Sequence[object], out: object, room: int, spans: list[Span]
+) -> Array:
     """`Executable.run`, step by step. Returns the events that the code recorded."""
     interface = executable.interface
-    events = np.empty(len(interface.kernels) * (executable.threads + 1), context.Event)
+    require_room((_RUNS_IN_THE_TIMELINE + 2) * room * ctypes.sizeof(context.Event), "the trace")
+    events = np.empty(room, context.Event)
     events.view(np.uint8)[...] = 0  # Now, so that recording meets no page fault.
     trace = context.Trace(executable.support.address("planish_clock"), events.ctypes.data, len(events))
     with timed(spans, "copy in"):
@@ -118,19 +147,20 @@ def _untraced_run(executable: Executable, given: Sequence[object], out: object) 
 
 
 def _kernels(
-    interface: Interface, sizes: Mapping[str, int], seconds: Sequence[float], roofline: Roofline | None
+    interface: Interface,
+    sizes: Mapping[str, int],
+    work: Sequence[Sequence[int]],
+    seconds: Sequence[float],
+    roofline: Roofline | None,
 ) -> tuple[KernelProfile, ...]:
-    costs = [
-        [max(evaluate(size, sizes), 0) for size in (cost.operations, cost.weight_bytes, cost.tensor_bytes)]
-        for cost in interface.costs or [KernelCost(0, 0, 0)] * len(seconds)
-    ]
-    footprint = sum(weights for _, weights, _ in costs) + evaluate(interface.arena_bytes, sizes)
+    footprint = sum(weights // calls for calls, _, weights, _ in work if calls)
+    footprint += evaluate(interface.arena_bytes, sizes)
     total, kernels = sum(seconds), []
     for number, (kernel, taken) in enumerate(zip(interface.kernels, seconds, strict=True)):
-        operations, weights, tensors = costs[number]
+        calls, operations, weights, tensors = work[number]
         rate = 1 / taken if taken else 0.0
         bound = of_roofline = None
-        if roofline is not None:
+        if roofline is not None and calls:
             arithmetic, traffic = roofline.floors(operations, weights, tensors, footprint)
             bound = "compute" if arithmetic > traffic else "memory"
             of_roofline = max(arithmetic, traffic) * rate
@@ -139,6 +169,7 @@ def _kernels(
                 number=number,
                 name=kernel.name,
                 origins=kernel.origins,
+                calls=calls,
                 seconds=taken,
                 share=taken / total if total else 0.0,
                 operations=operations,

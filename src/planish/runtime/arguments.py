@@ -15,6 +15,7 @@ from planish.ir.tensor import Value
 from planish.runtime.memory import out_of_memory, require_room
 
 _OVERLAP_EFFORT: Any = 10_000  # NumPy's stubs allow only its two named levels.
+_ADDED_TYPES = frozenset(dtype.value for dtype in DType if dtype.is_tiny or dtype is DType.BF16)
 
 
 def listed(names: Iterable[object], most: int = 8) -> str:
@@ -102,7 +103,7 @@ def convert(value: Value, array: Array) -> Array:
     if array.size == 0:
         return np.empty(array.shape, dtype)
     if array.dtype != dtype:
-        _check_elements(value, array)
+        _check_elements(value, array := widened(array))
     try:
         with np.errstate(over="ignore", invalid="ignore"):
             return np.array(array, dtype, order="C")
@@ -110,6 +111,13 @@ def convert(value: Value, array: Array) -> Array:
         raise out_of_memory(nbytes, purpose) from None
     except (TypeError, ValueError, OverflowError) as error:
         raise PlanishError(f"cannot convert input {value.name!r} to {value.dtype}: {error}") from None
+
+
+def widened(array: Array) -> Array:
+    """The same values in one of NumPy's own types, if they are in one from ml_dtypes."""
+    if array.dtype.name not in _ADDED_TYPES:
+        return array
+    return array.astype(DType(array.dtype.name).computed.numpy)
 
 
 def check_specialised(interface: Interface, arrays: Sequence[Array]) -> None:
@@ -175,8 +183,10 @@ def _from_dlpack(tensor: Any) -> Array:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(tensor, torch.Tensor):
         tensor = tensor.detach().resolve_neg()
-        if tensor.dtype == torch.bfloat16:  # NumPy's side of DLPack does not know the type.
-            return np.from_dlpack(tensor.view(torch.int16)).view(DType.BF16.numpy)
+        name = str(tensor.dtype).removeprefix("torch.")
+        if name in _ADDED_TYPES and "float" in name:  # NumPy's side of DLPack does not know the type.
+            bits = torch.int16 if tensor.element_size() == 2 else torch.int8
+            return np.from_dlpack(tensor.view(bits)).view(DType(name).numpy)
     try:
         return np.from_dlpack(tensor)
     except (RuntimeError, BufferError):
@@ -189,8 +199,6 @@ def _check_elements(value: Value, array: Array) -> None:
     kind = array.dtype.kind
     if kind == "O" and all(isinstance(item, int) for item in array.flat):
         kind = "i"  # Python integers past 64 bits.
-    elif array.dtype.name.startswith(("bfloat", "float")):
-        kind = "f"
     mismatch = f"input {value.name!r} holds {array.dtype.name} values, but the model takes {value.dtype}"
     if kind not in "biuf":
         raise PlanishError(mismatch, "pass an array of real numbers")

@@ -25,8 +25,8 @@ class Blocks:
         self.address = ctypes.cast(self._callback, ctypes.c_void_p).value
 
     def __getitem__(self, number: int) -> Array:
-        """The bytes last given for a block."""
-        return self._store.blocks[number][0]
+        """The bytes last given for a block; none if it has not been asked for."""
+        return self._store.blocks[number][0] if number in self._store.blocks else np.empty(0, np.uint8)
 
     def take_output(self, number: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """The array at the start of an output's block, for the caller to keep."""

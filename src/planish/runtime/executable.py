@@ -7,8 +7,9 @@ workspaces; so all of it is freed when the module is closed and the last run has
 from __future__ import annotations
 
 import ctypes
+import itertools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn, Self
 
 from planish.errors import PlanishError
@@ -25,6 +26,7 @@ from planish.runtime.support import load_support
 _MAX_PLANS = 4096
 
 Shapes = tuple[tuple[int, ...], ...]
+Watcher = Callable[[int, bool], None]  # Told a dispatch's number, and whether it has finished or is to start.
 
 
 class Executable:
@@ -163,6 +165,29 @@ class Run:
                 self.blocks.raise_refusal()
             error = self.context.error
             self._executable.fail(code, error.where, error.value, error.limit)
+
+    def watch(self, watcher: Watcher) -> None:
+        """Call the watcher around each dispatch: see "a trace with no room" in planish_dispatch.h."""
+        raised: list[BaseException] = []
+        phases = itertools.cycle((False, True))
+
+        def clock() -> int:
+            try:
+                if not raised:
+                    watcher(self.context.error.where, next(phases))
+            except BaseException as error:  # It cannot pass through C.
+                raised.append(error)
+            return 0
+
+        callback = context.Clock(clock)
+        trace = context.Trace(ctypes.cast(callback, ctypes.c_void_p))
+        self.context.trace = ctypes.addressof(trace)
+        try:
+            self.enter()
+        finally:
+            self.context.trace = None
+            if raised:
+                raise raised[0]
 
     @property
     def sizes(self) -> dict[str, int]:
