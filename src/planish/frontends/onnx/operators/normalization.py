@@ -23,6 +23,18 @@ def _moments(g: ModelBuilder, x: Value, axes: Sequence[int]) -> tuple[Value, Val
     return centre, mean(g, g.apply(Fn.MUL, deviation, deviation), axes)
 
 
+def statistics(
+    g: ModelBuilder, x: Value, axes: Sequence[int], epsilon: float, *, centred: bool = True
+) -> tuple[Value, Value]:
+    """What a norm subtracts, and what it then multiplies by."""
+    if centred:
+        centre, variance = _moments(g, x, axes)
+    else:
+        variance = mean(g, g.apply(Fn.MUL, x, x), axes)
+        centre = g.full(variance.shape, 0, x.dtype)
+    return centre, g.apply(Fn.DIV, 1, g.apply(Fn.SQRT, g.apply(Fn.ADD, variance, epsilon)))
+
+
 def _per_channel(g: ModelBuilder, node: Call, number: int, x: Value) -> Value:
     """An input with one entry for each channel, shaped to broadcast against `x`."""
     vector = g.conform(node.input(number), x.shape[1:2], "needs one parameter for each channel")
@@ -64,11 +76,8 @@ def _layer_norm(g: ModelBuilder, node: Call) -> list[Value]:
         y = g.apply(function, y, g.aligned(g.cast(parameter, y.dtype), y.shape))
     results = [g.cast(y, node.input(1).dtype)]
     if any(node.results[1:]):
-        centre, variance = _moments(g, x, axes)
-        inverse = g.apply(Fn.DIV, 1, g.apply(Fn.SQRT, g.apply(Fn.ADD, variance, epsilon)))
-        results += [
-            g.cast(s, element_type(node.integer("stash_type"), "its mean")) for s in (centre, inverse)
-        ]
+        dtype = element_type(node.integer("stash_type"), "its mean")
+        results += [g.cast(value, dtype) for value in statistics(g, x, axes, epsilon)]
     return results
 
 

@@ -92,12 +92,16 @@ def _scales(node: Call) -> list[Fraction]:
 def _resized_axes(g: ModelBuilder, node: Call) -> list[_Axis]:
     x, scales = node.input(0), _scales(node)
     numbers = checked_axes(node.integers("axes", range(x.rank)), x.rank)
-    lengths = [] if node.optional(3) is None else node.sizes(3)
+    policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+    lengths: Sequence[Size] = []
+    if node.optional(3) is not None:
+        decides_ratio = policy != "stretch" or node.flag("antialias")
+        specialised = decides_ratio and g.known_sizes(node.input(3)) is None
+        lengths = (node.listed("sizes", 3) or []) if specialised else node.sizes(3, low=0)
     extents = [x.shape[number] for number in numbers]
     require(not (scales and lengths), "it has both scales and sizes")
     require(len(scales or lengths) == len(numbers), f"it needs {len(numbers)} scales or sizes")
     require(all(scale > 0 for scale in scales), "its scales must be positive")
-    policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if scales:
         lengths = [n * s.numerator // s.denominator for n, s in zip(extents, scales, strict=True)]
     elif policy != "stretch":
@@ -195,7 +199,7 @@ def _nearest(g: ModelBuilder, node: Call, x: Value, lines: Sequence[tuple[_Axis,
     )
 
 
-def _cubic(g: ModelBuilder, distance: Value, a: float) -> Value:
+def cubic_weight(g: ModelBuilder, distance: Value, a: float) -> Value:
     """Keys' cubic convolution kernel."""
 
     def polynomial(*coefficients: float) -> Value:
@@ -221,7 +225,7 @@ def _interpolate(g: ModelBuilder, node: Call, x: Value, axis: _Axis, line: _Line
         at = g.apply(Fn.ADD, floor, tap)
         distance = g.apply(Fn.MUL, g.apply(Fn.ABS, g.apply(Fn.SUB, fraction, tap)), shrink)
         if cubic:
-            weight = _cubic(g, distance, node.number("cubic_coeff_a"))
+            weight = cubic_weight(g, distance, node.number("cubic_coeff_a"))
         else:
             weight = g.apply(Fn.MAX, g.apply(Fn.SUB, 1, distance), 0)
         if node.flag("exclude_outside"):
@@ -245,7 +249,11 @@ def _between(g: ModelBuilder, numbers: Value, most: Size) -> Value:
     )
 
 
-@family.converts("Resize", "Upsample", note="Constant scales and region. Antialiasing needs a fixed ratio.")
+@family.converts(
+    "Resize",
+    "Upsample",
+    note="Constant scales and region. Antialiasing and keeping the aspect ratio need fixed sizes.",
+)
 def _resize(g: ModelBuilder, node: Call) -> Value:
     x, axes = node.input(0), _resized_axes(g, node)
     dtype, mode = x.dtype, node.choice("mode", "nearest", "linear", "bilinear", "cubic")

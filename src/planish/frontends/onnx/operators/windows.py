@@ -48,7 +48,7 @@ def per_axis(node: Call, name: str, count: int, least: int) -> list[int]:
 
 
 def auto_pad(node: Call) -> str:
-    if node.text("auto_pad") == "":
+    if node.text("auto_pad", "") == "":
         return "NOTSET"
     return node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
@@ -65,7 +65,7 @@ def window_axes(node: Call, taps: Sequence[Size]) -> list[WindowAxis]:
     return list(map(WindowAxis, counts, *steps, pads[:rank], pads[rank:]))
 
 
-def _sliding(g: ModelBuilder, node: Call, taps: Sequence[Size]) -> tuple[ops.Sliding, Shape]:
+def sliding(g: ModelBuilder, node: Call, taps: Sequence[Size]) -> tuple[ops.Sliding, Shape]:
     """The windows, and the extents of the input with its padding."""
     axes, mode = window_axes(node, taps), auto_pad(node)
     befores, outputs, padded = [], [], []
@@ -96,6 +96,23 @@ def _sliding(g: ModelBuilder, node: Call, taps: Sequence[Size]) -> tuple[ops.Sli
     return window, tuple(padded)
 
 
+def tap_positions(g: ModelBuilder, window: ops.Sliding) -> list[Value]:
+    """For each axis, the positions that are read. They broadcast to (outputs..., taps...)."""
+    rank, found = len(window.taps), []
+    for axis in range(rank):
+        starts = g.apply(Fn.MUL, g.positions(window.outputs[axis], axis, 2 * rank), window.strides[axis])
+        steps = g.apply(Fn.MUL, g.positions(window.taps[axis], rank + axis, 2 * rank), window.dilations[axis])
+        found.append(g.apply(Fn.ADD, g.apply(Fn.SUB, starts, g.scalar(window.before[axis])), steps))
+    return found
+
+
+def row_major(g: ModelBuilder, index: Sequence[Value], shape: Sequence[Size]) -> Value:
+    position = index[0]
+    for at, extent in zip(index[1:], shape[1:], strict=True):
+        position = g.apply(Fn.ADD, g.apply(Fn.MUL, position, g.scalar(extent)), at)
+    return position
+
+
 def with_bias(g: ModelBuilder, node: Call, y: Value) -> Value:
     """A convolution's result, from its sums."""
     if (bias := node.optional(2)) is not None:
@@ -111,20 +128,45 @@ def _conv(g: ModelBuilder, node: Call) -> Value:
     require(groups >= 1, f"it has {groups} groups")
     need = f"has weights of shape {weights.shape} in {groups} group(s) for data of shape {x.shape}"
     x = g.conform(x, replaced(x.shape, 1, weights.shape[1] * groups), need)
-    window, _ = _sliding(g, node, weights.shape[2:])
+    window, _ = sliding(g, node, weights.shape[2:])
     return with_bias(g, node, g.add(ops.Conv(window, groups), g.widen(x), g.widen(weights)))
 
 
-@family.converts("MaxPool", note="No `Indices` output.")
-def _max_pool(g: ModelBuilder, node: Call) -> Value:
-    x, (window, _) = node.input(0), _sliding(g, node, node.integers("kernel_shape"))
-    return g.cast(g.add(ops.Pool(Fn.MAX, window), g.widen(x)), x.dtype)
+def _peak_positions(g: ModelBuilder, node: Call, x: Value, peaks: Value, window: ops.Sliding) -> Value:
+    """Where each window's first largest element lies in the flattened input."""
+    extents, plane, index, inside = x.shape[2:], sizes.product(x.shape[2:]), [], []
+    for wanted, extent in zip(tap_positions(g, window), extents, strict=True):
+        index.append(g.apply(Fn.MIN, g.apply(Fn.MAX, wanted, 0), g.scalar(extent - 1)))
+        inside.append(g.apply(Fn.EQUAL, index[-1], wanted))
+    at = row_major(g, index, extents)
+    seen = g.add(ops.Gather(2), g.reshape(x, (*x.shape[:2], plane)), at)
+    hit = g.apply(Fn.EQUAL, seen, g.reshape(peaks, peaks.shape + (1,) * len(extents)))
+    hit = g.apply(Fn.OR, hit, g.apply(Fn.NOT, g.apply(Fn.EQUAL, seen, seen)))
+    hit = functools.reduce(functools.partial(g.apply, Fn.AND), inside, hit)
+    first = reduce(g, g.apply(Fn.SELECT, hit, at, g.scalar(plane - 1)), Fn.MIN, range(x.rank, seen.rank))
+    first = g.reshape(first, peaks.shape)
+    if node.flag("storage_order"):
+        index = []
+        for extent in reversed(extents):
+            index.append(g.apply(Fn.MOD, first, g.scalar(extent)))
+            first = g.apply(Fn.DIV, first, g.scalar(extent))
+        first = row_major(g, index, extents[::-1])
+    leading = [g.positions(x.shape[axis], axis, x.rank) for axis in (0, 1)]
+    return row_major(g, [*leading, first], (*x.shape[:2], plane))
+
+
+@family.converts("MaxPool")
+def _max_pool(g: ModelBuilder, node: Call) -> list[Value]:
+    x, (window, _) = g.widen(node.input(0)), sliding(g, node, node.integers("kernel_shape"))
+    peaks = g.add(ops.Pool(Fn.MAX, window), x)
+    y = g.cast(peaks, node.input(0).dtype)
+    return [y, _peak_positions(g, node, x, peaks, window)] if node.wants(1) else [y]
 
 
 @family.converts("AveragePool")
 def _average_pool(g: ModelBuilder, node: Call) -> Value:
     x = g.widen(node.input(0))
-    window, padded = _sliding(g, node, node.integers("kernel_shape"))
+    window, padded = sliding(g, node, node.integers("kernel_shape"))
     counted, extents = window, x.shape[2:]
     if node.flag("count_include_pad"):
         counted, extents = dataclasses.replace(window, before=(0,) * len(padded)), padded
@@ -136,7 +178,7 @@ def _average_pool(g: ModelBuilder, node: Call) -> Value:
 
 @family.converts("LpPool")
 def _lp_pool(g: ModelBuilder, node: Call) -> Value:
-    x, (window, _) = node.input(0), _sliding(g, node, node.integers("kernel_shape"))
+    x, (window, _) = node.input(0), sliding(g, node, node.integers("kernel_shape"))
     y = lp_norm(g, g.widen(x), node.integer("p"), functools.partial(g.add, ops.Pool(Fn.ADD, window)))
     return g.cast(y, x.dtype)
 

@@ -1,0 +1,184 @@
+"""Operators that read a picture at coordinates given by data.
+
+Each axis yields a few taps: a pixel's position, and its weight. Every combination of taps is one gather of whole
+pixels, channels last.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from planish import ops
+from planish.frontends.builder import ModelBuilder, replaced
+from planish.frontends.onnx.call import Call, Family
+from planish.frontends.onnx.operators.resize import cubic_weight
+from planish.frontends.onnx.operators.windows import sliding, tap_positions
+from planish.ir import size as sizes
+from planish.ir.dtype import DType
+from planish.ir.expression import Fn
+from planish.ir.size import Size
+from planish.ir.tensor import Value
+from planish.ops.base import require
+
+family = Family("Sampling")
+family.expands("AffineGrid")
+
+_MOST_TAPS = 256
+_FAR = float(1 << 40)  # A coordinate is brought this near before it becomes an integer.
+
+
+@dataclass(frozen=True)
+class Tap:
+    position: Value  # Always on the axis.
+    weight: Value | None = None
+    inside: Value | None = None  # Where false, the pixel counts as zero.
+
+
+def clamped(g: ModelBuilder, x: Value, last: Size) -> Value:
+    return g.apply(Fn.MIN, g.apply(Fn.MAX, x, 0), g.scalar(last, x.dtype))
+
+
+def whole(g: ModelBuilder, x: Value) -> Value:
+    return g.cast(g.apply(Fn.MIN, g.apply(Fn.MAX, x, -_FAR), _FAR), DType.I64)
+
+
+def weighted_pixels(
+    g: ModelBuilder, x: Value, pictures: Value, axes: Sequence[Sequence[Tap]]
+) -> Iterator[Value]:
+    """One term for each combination of taps. The taps broadcast with `pictures`, and channels follow."""
+    count = math.prod(map(len, axes))
+    require(count <= _MOST_TAPS, f"it would read {count} pixels for each result")
+    for extent in x.shape[2:]:
+        g.assume_at_most(1, extent, "needs a picture that is not empty")
+    table = g.transpose(x, (0, *range(2, x.rank), 1))
+    table = g.reshape(table, (sizes.product(table.shape[:-1]), x.shape[1]))
+
+    def combined(function: Fn, parts: Sequence[Value]) -> Value:
+        result = functools.reduce(functools.partial(g.apply, function), parts)
+        return g.reshape(result, (*result.shape, 1))
+
+    for taps in itertools.product(*axes):
+        at = pictures
+        for tap, extent in zip(taps, x.shape[2:], strict=True):
+            at = g.apply(Fn.ADD, g.apply(Fn.MUL, at, g.scalar(extent)), tap.position)
+        pixels = g.add(ops.Gather(0), table, at)
+        if inside := [tap.inside for tap in taps if tap.inside is not None]:
+            pixels = g.apply(Fn.SELECT, combined(Fn.AND, inside), pixels, 0)
+        weights = [tap.weight for tap in taps if tap.weight is not None]
+        yield g.apply(Fn.MUL, pixels, combined(Fn.MUL, weights)) if weights else pixels
+
+
+def _interpolated(g: ModelBuilder, x: Value, axes: Sequence[Sequence[Tap]]) -> Value:
+    """The taps' first axis is the batch."""
+    pictures = g.positions(x.shape[0], 0, axes[0][0].position.rank)
+    return functools.reduce(functools.partial(g.apply, Fn.ADD), weighted_pixels(g, x, pictures, axes))
+
+
+def _reflected(g: ModelBuilder, x: Value, extent: Size, *, at_centres: bool) -> Value:
+    """Mirrors lie on the outer pixels' centres, or else on their outer edges."""
+    span = g.scalar(sizes.maximum(extent - 1, 1) if at_centres else extent, x.dtype)
+    margin = 0 if at_centres else 0.5
+    phase = g.apply(Fn.FMOD, g.apply(Fn.ABS, g.apply(Fn.ADD, x, margin)), g.apply(Fn.ADD, span, span))
+    return g.apply(
+        Fn.SUB, g.apply(Fn.MIN, phase, g.apply(Fn.SUB, g.apply(Fn.ADD, span, span), phase)), margin
+    )
+
+
+def _taps(
+    g: ModelBuilder, at: Value, extent: Size, mode: str, padding: str = "zeros", *, corners: bool = False
+) -> list[Tap]:
+    floor = g.apply(Fn.ROUND if mode == "nearest" else Fn.FLOOR, at)
+    fraction = g.apply(Fn.SUB, at, floor)
+    weights: dict[int, Value | None] = {0: None}
+    if mode == "linear":
+        weights = {0: g.apply(Fn.SUB, 1, fraction), 1: fraction}
+    elif mode == "cubic":
+        distances = {step: g.apply(Fn.ABS, g.apply(Fn.SUB, fraction, step)) for step in range(-1, 3)}
+        weights = {step: cubic_weight(g, distance, -0.75) for step, distance in distances.items()}
+    taps = []
+    for step, weight in weights.items():
+        wanted = g.apply(Fn.ADD, floor, step)
+        if padding == "reflection":
+            wanted = _reflected(g, wanted, extent, at_centres=corners)
+        wanted = whole(g, wanted)
+        position = clamped(g, wanted, extent - 1)
+        taps.append(
+            Tap(position, weight, g.apply(Fn.EQUAL, position, wanted) if padding == "zeros" else None)
+        )
+    return taps
+
+
+@family.converts("GridSample")
+def _grid_sample(g: ModelBuilder, node: Call) -> Value:
+    source = node.input(0, least_rank=3)
+    rank, grid = source.rank - 2, g.widen(node.input(1, source.rank))
+    grid = g.conform(grid, (source.shape[0], *grid.shape[1:-1], rank), "needs a grid that fits its pictures")
+    require(grid.dtype.is_float, f"its grid must hold floats, not {grid.dtype}")
+    mode = node.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic").removeprefix("bi")
+    padding, corners = (
+        node.choice("padding_mode", "zeros", "border", "reflection"),
+        node.flag("align_corners"),
+    )
+    x = source
+    if mode != "nearest":
+        x = g.widen(source) if source.dtype.is_float else g.cast(source, DType.F64)
+        grid = g.cast(grid, x.dtype)
+    axes = []
+    for number, extent in enumerate(source.shape[2:]):
+        at = g.reshape(g.take(grid, rank + 1, rank - 1 - number, 1), grid.shape[:-1])
+        at = g.apply(Fn.MUL, g.apply(Fn.ADD, at, 1), g.scalar(extent - corners, at.dtype))
+        at = g.apply(Fn.MUL, at if corners else g.apply(Fn.SUB, at, 1), 0.5)
+        if padding == "border" and mode != "cubic":  # An infinite coordinate then has a finite fraction.
+            at = clamped(g, at, extent - 1)
+        axes.append(_taps(g, at, extent, mode, padding, corners=corners))
+    return g.cast(g.transpose(_interpolated(g, x, axes), (0, rank + 1, *range(1, rank + 1))), source.dtype)
+
+
+@family.converts("DeformConv")
+def _deformable_conv(g: ModelBuilder, node: Call) -> Value:
+    """Sample what each tap reads, and then multiply matrices."""
+    x, groups, bands = (
+        g.widen(node.input(0, least_rank=3)),
+        node.integer("group"),
+        node.integer("offset_group"),
+    )
+    weights, rank = g.widen(node.input(1, x.rank)), x.rank - 2
+    batch, (outputs, depth), need = x.shape[0], weights.shape[:2], "needs channels that fit its groups"
+    require(min(groups, bands) >= 1, f"it has {groups} groups and {bands} groups of offsets")
+    x = g.conform(x, replaced(x.shape, 1, depth * groups), need)
+    g.assume_equal(x.shape[1] % bands + outputs % groups, 0, need)
+    window, _ = sliding(g, node, weights.shape[2:])
+    taps, places = math.prod(window.taps), sizes.product(window.outputs)
+
+    def by_place(number: int, width: int) -> Value:
+        """An input as (batch and band, place, tap, `width`)."""
+        shape = (batch, bands * taps * width, *window.outputs)
+        value = g.conform(g.widen(node.input(number)), shape, "needs an offset and a mask for each tap")
+        return g.transpose(g.reshape(value, (batch * bands, taps, width, places)), (0, 3, 1, 2))
+
+    offsets, axes = by_place(2, rank), []
+    for number, regular in enumerate(tap_positions(g, window)):
+        regular = g.reshape(g.broadcast(regular, window.outputs + window.taps), (places, taps))
+        offset = g.reshape(g.take(offsets, 3, number, 1), offsets.shape[:3])
+        axes.append(
+            _taps(g, g.apply(Fn.ADD, offset, g.cast(regular, x.dtype)), x.shape[2 + number], "linear")
+        )
+    y = _interpolated(g, g.reshape(x, (batch * bands, x.shape[1] // bands, *x.shape[2:])), axes)
+    if node.optional(4) is not None:
+        y = g.apply(Fn.MUL, y, by_place(4, 1))
+    y = g.transpose(g.reshape(y, (batch, bands, *y.shape[1:])), (0, 2, 3, 1, 4))
+    y = g.transpose(g.reshape(y, (batch, places, taps, groups, depth)), (0, 3, 1, 2, 4))
+    weights = g.transpose(g.reshape(weights, (groups, outputs // groups, depth, taps)), (0, 3, 2, 1))
+    y = g.matmul(
+        g.reshape(y, (batch, groups, places, taps * depth)),
+        g.reshape(weights, (groups, taps * depth, outputs // groups)),
+    )
+    y = g.reshape(g.transpose(y, (0, 1, 3, 2)), (batch, outputs, *window.outputs))
+    if (bias := node.optional(3)) is not None:
+        bias = g.conform(g.widen(bias), [outputs], "needs one bias for each output channel")
+        y = g.apply(Fn.ADD, y, g.along(bias, 1, y.rank))
+    return g.cast(y, node.input(0).dtype)
