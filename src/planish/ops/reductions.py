@@ -103,8 +103,11 @@ def softmax(x: Array, axis: int, *, log: bool = False) -> Array:
     with np.errstate(all="ignore"):
         shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
         powers = np.exp(shifted)
-        total = powers.sum(axis, np.float64, keepdims=True).astype(x.dtype)
-        return np.asarray(shifted - np.log(total) if log else powers / total)
+        if log:
+            rest = np.where(shifted == 0, 0, powers).sum(axis, np.float64, keepdims=True)
+            ties = (shifted == 0).sum(axis, keepdims=True) - 1
+            return np.asarray(shifted - np.log1p(rest + ties).astype(x.dtype))
+        return np.asarray(powers / powers.sum(axis, np.float64, keepdims=True).astype(x.dtype))
 
 
 @dataclass(frozen=True)
@@ -123,11 +126,16 @@ class Softmax(SingleOp):
         x = _element(inputs[0])
         peak = _reduction("peak", Fn.MAX, x)
         shifted = ex.apply(Fn.SUB, x, peak.result)
+        if self.log:  # The peak's own 1 stays out of the sum, where it would round a small rest away.
+            zero, one = ex.literal(0, x.dtype), ex.literal(1, x.dtype)
+            highest = ex.apply(Fn.EQUAL, shifted, zero)
+            rest = _reduction("rest", Fn.ADD, ex.apply(Fn.SELECT, highest, zero, ex.apply(Fn.EXP, shifted)))
+            peaks = _reduction("peaks", Fn.ADD, ex.apply(Fn.SELECT, highest, one, zero))
+            others = ex.apply(Fn.ADD, rest.result, ex.apply(Fn.SUB, peaks.result, one))
+            value = ex.apply(Fn.SUB, shifted, ex.apply(Fn.LOG1P, others))
+            return _rows(inputs[0], outputs[0], [self.axis], [peak, rest, peaks], value, whole=True)
         total = _reduction("total", Fn.ADD, ex.apply(Fn.EXP, shifted))
-        if self.log:
-            value = ex.apply(Fn.SUB, shifted, ex.apply(Fn.LOG, total.result))
-        else:
-            value = ex.apply(Fn.DIV, total.value, total.result)
+        value = ex.apply(Fn.DIV, total.value, total.result)
         return _rows(inputs[0], outputs[0], [self.axis], [peak, total], value, whole=True)
 
 
