@@ -55,7 +55,7 @@ def test_each_iteration_of_a_loop_draws_afresh():
     body = make_graph(
         [node("Identity", "go", "on"), node("RandomUniform", "", "u", shape=[500])], inputs, "on u"
     )
-    model = make_model([node("Loop", "n _", body=body)], {"n": np.int64(0)})
+    model = make_model([node("Loop", "n t", body=body)], {"n": np.int64(0)}, "y", {"t": np.True_})
     assert_uniform(planish.compile(model)(np.int64(COUNT // 500)).ravel())
 
 

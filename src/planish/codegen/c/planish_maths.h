@@ -33,7 +33,30 @@ PL_INLINE pl_vf pl_exp2_normal(pl_vf x, float scale)
 }
 
 PL_INLINE pl_vf pl_exp_negative_vf(pl_vf x) { return pl_exp2_normal(pl_larger_vf(pl_splat_vf(-88), x), PL_LOG2E); }
-PL_INLINE pl_vf pl_sigmoid_vf(pl_vf x) { return 1 / (1 + pl_exp2_normal(pl_clamp(x, -89, 87), -PL_LOG2E)); }
+
+/* The logarithm of two in two parts. The first times any exponent is exact. */
+#define PL_LN2_HIGH 0.693359375f
+#define PL_LN2_LOW (-2.12194440e-4f)
+
+/* x - k * log(2), where `shifted` is k + PL_SHIFT. It is as accurate for a large x as for a small one. */
+PL_INLINE pl_vf pl_reduce(pl_vf x, pl_vf shifted)
+{
+    const pl_vf k = shifted - PL_SHIFT;
+    return pl_fma_vf(k, pl_splat_vf(-PL_LN2_LOW), pl_fma_vf(k, pl_splat_vf(-PL_LN2_HIGH), x));
+}
+
+/* For |r| <= log(2) / 2. */
+PL_INLINE pl_vf pl_exp_within(pl_vf r)
+{
+    const pl_vf p = PL_STEP(PL_STEP(pl_splat_vf(0.00829032209f), r, 0.0418979471f), r, 0.166676362f);
+    return PL_STEP(PL_STEP(PL_STEP(p, r, 0.499991494f), r, 0.999999708f), r, 1);
+}
+
+PL_INLINE pl_vf pl_sigmoid_vf(pl_vf given)
+{
+    const pl_vf x = pl_clamp(-given, -87, 89), shifted = PL_STEP(x, pl_splat_vf(PL_LOG2E), PL_SHIFT);
+    return 1 / PL_STEP(pl_exp_within(pl_reduce(x, shifted)), (pl_vf)((pl_vu)shifted << 23), 1);
+}
 
 /* x * 2^k, where `shifted` is k + PL_SHIFT. Scaling in two steps reaches every result. */
 PL_INLINE pl_vf pl_scale(pl_vf x, pl_vf shifted)
@@ -42,24 +65,17 @@ PL_INLINE pl_vf pl_scale(pl_vf x, pl_vf shifted)
     return x * (pl_vf)(first << 23) * (pl_vf)((both - first) << 23);
 }
 
-/* What PL_LOG2E leaves out matters for a large x. */
 PL_INLINE pl_vf pl_exp_vf(pl_vf given)
 {
     const pl_vf x = pl_clamp(given, -105, 89), shifted = PL_STEP(x, pl_splat_vf(PL_LOG2E), PL_SHIFT);
-    const pl_vf r = pl_fma_vf(x, pl_splat_vf(PL_LOG2E), PL_SHIFT - shifted);
-    return pl_scale(pl_exp2_within(pl_fma_vf(x, pl_splat_vf(1.92596299e-8f), r)), shifted);
+    return pl_scale(pl_exp_within(pl_reduce(x, shifted)), shifted);
 }
-
-/* The logarithm of two in two parts. The first times any exponent is exact. */
-#define PL_LN2_HIGH 0.693359375f
-#define PL_LN2_LOW (-2.12194440e-4f)
 
 /* 2^k * expm1(r) + (2^k - 1) for |r| <= 0.35, halved until the end so that 2^k is finite. */
 PL_INLINE pl_vf pl_expm1_vf(pl_vf given)
 {
     const pl_vf x = pl_clamp(given, -20, 89), shifted = PL_STEP(x, pl_splat_vf(PL_LOG2E), PL_SHIFT);
-    const pl_vf k = shifted - PL_SHIFT, half = (pl_vf)(((pl_vu)shifted - 1) << 23);
-    const pl_vf r = pl_fma_vf(k, pl_splat_vf(-PL_LN2_LOW), pl_fma_vf(k, pl_splat_vf(-PL_LN2_HIGH), x));
+    const pl_vf r = pl_reduce(x, shifted), half = (pl_vf)(((pl_vu)shifted - 1) << 23);
     pl_vf p = PL_STEP(PL_STEP(pl_splat_vf(0.00138823956f), r, 0.0083671735f), r, 0.041667221f);
     p = pl_fma_vf(r * r, PL_STEP(PL_STEP(p, r, 0.166665387f), r, 0.49999998f), r);
     return pl_select_vf(pl_abs_vf(x) < 0x1p-25f, x, 2 * pl_fma_vf(half, p, half - 0.5f));
