@@ -56,6 +56,12 @@ def test_each_gelu_has_its_own_curve(op_type, biased):
     check(op_type, tokens(8), *[floats(8)] * biased)
 
 
+def test_a_layer_norm_may_be_older_than_the_standards():
+    model, feeds = fused("LayerNormalization", tokens(8), floats(8), floats(8, seed=1), domain="")
+    model.opset_import[0].version = 11
+    assert_close(ops.evaluate_graph(import_model(model), feeds)["y"], onnxruntime_outputs(model, feeds)["y"])
+
+
 def test_a_simplified_norm_is_in_the_default_domain():
     check("SimplifiedLayerNormalization", tokens(8), floats(8), outputs="y inverse", domain="", epsilon=0.1)
 

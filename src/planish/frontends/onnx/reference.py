@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import textwrap
+
+from onnx import defs
+
 from planish.frontends.onnx.operators import FAMILIES, OLDEST_OPSET, OPERATORS
 from planish.frontends.onnx.tensors import DTYPES
 
@@ -10,15 +14,23 @@ _INTRODUCTION = """\
 
 <!-- Generated: python -m planish.frontends.onnx.reference > docs/operators.md -->
 
-Planish imports {count} standard operators, each with its own opset's meaning, from opset {oldest} to
-the newest that the installed `onnx` package knows. Functions defined inside a model are expanded. A
-model that uses other operators is refused, with all of them listed.
+Planish imports {count} of the {known} operators in the standard's default domain, each with its own opset's
+meaning, from opset {oldest} to the newest that the installed `onnx` package knows. It also imports {others} from
+the standard's other domains and from ONNX Runtime. Functions defined inside a model are expanded. A model
+that uses other operators is refused, with all of them listed.
 
 Element types: {types}.
 
-An input that decides a shape (the target of `Reshape`, the bounds of `Slice`, the amounts of `Pad`)
-must follow from constants and from the shapes of other tensors. One marked *constant* below may not
-depend on a symbolic size either.
+## Inputs that decide a shape
+
+| The input | Example | What happens |
+|---|---|---|
+| follows from constants and shapes | a `Reshape` target made from `Shape` | worked out when compiling |
+| decides only a size or a position | a `Slice` bound that is computed from data | read during the run |
+| decides a rank, an axis or a geometry | the axes of `Squeeze`, the scales of `Resize` | must be *constant* |
+
+A *constant* may also follow from small inputs of the model, which is then compiled once for each set of
+values that it is run with. It may not depend on other data, or on a symbolic size.
 
 ## Symbolic sizes
 
@@ -38,7 +50,10 @@ symbols is checked at each call, and an error names the node that needs it.
 
 def operator_table() -> str:
     types = ", ".join(map(str, DTYPES.values()))
-    lines = [_INTRODUCTION.format(count=len(OPERATORS), oldest=OLDEST_OPSET, types=types)]
+    standard = {schema.name for schema in defs.get_all_schemas() if not schema.domain}
+    count = len(standard & set(OPERATORS))
+    numbers = {"count": count, "known": len(standard), "others": len(OPERATORS) - count}
+    lines = [_INTRODUCTION.format(oldest=OLDEST_OPSET, types=textwrap.fill(types, 95), **numbers)]
     for family in FAMILIES:
         by_note: dict[str, list[str]] = {}
         for name, operator in sorted(family.operators.items()):
@@ -46,7 +61,8 @@ def operator_table() -> str:
         lines += [f"## {family.title}", "", "| Operators | Limits |", "|---|---|"]
         lines += [f"| {', '.join(names)} | {note} |" for note, names in sorted(by_note.items())]
         lines.append("")
-    return "\n".join(lines)
+    missing = ", ".join(f"`{name}`" for name in sorted(standard - set(OPERATORS)))
+    return "\n".join([*lines, "## Not supported", "", f"In the default domain: {missing}.", ""])
 
 
 if __name__ == "__main__":

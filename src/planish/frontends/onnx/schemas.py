@@ -40,7 +40,7 @@ def contributed(
     domain: str = "com.microsoft",
     **attributes: object,
 ) -> Callable[[Converter], Converter]:
-    """List an operator. An optional input or output ends in `?`; an attribute is its default, or else its type."""
+    """List an operator. Optional tensors end in `?`; an attribute is given as its default, or its type."""
     schema = _SCHEMA(
         name,
         domain,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 from onnx import defs
 
@@ -79,7 +81,7 @@ def _tf_idf(g: ModelBuilder, node: Call) -> Value:
     rows = sizes.product(source.shape[:-1])
     tokens = find(g, words, g.reshape(g.cast(source, DType.I64), (rows, source.shape[-1])))
     hits, first = [], 0
-    for n, (start, stop) in enumerate(zip(bounds, bounds[1:], strict=False), 1):
+    for n, (start, stop) in enumerate(itertools.pairwise(bounds), 1):
         grams = pool[start:stop].reshape(-1, n)
         if grams.size and node.integer("min_gram_length") <= n <= node.integer("max_gram_length"):
             for gap in range(1, skips + 2 if n > 1 else 2):

@@ -98,7 +98,7 @@ def _rotary_embedding(g: ModelBuilder, node: Call) -> Value:
 
 
 def _unpadded(g: ModelBuilder, mask: Value, batch: Size, m: Size, n: Size) -> Value:
-    """Which keys a mask keeps: it has a flag for each key or pair, or each sequence's end and then its start."""
+    """A mask has a flag for each key or pair, or else the sequences' ends and perhaps then their starts."""
     need = f"needs its mask of shape {mask.shape} to fit {m} queries and {n} keys"
     require(1 <= mask.rank <= 3, f"a mask of {mask.rank} axes is not supported")
     if mask.rank > 1:
@@ -183,7 +183,8 @@ def _unpacked(g: ModelBuilder, x: Value, count: int) -> list[Value]:
 @contributed(
     family,
     "MultiHeadAttention",
-    "query key? value? bias? key_padding_mask? attention_bias? past_key? past_value? past_sequence_length? cache_indirection?",
+    "query key? value? bias? key_padding_mask? attention_bias? past_key? past_value? "
+    "past_sequence_length? cache_indirection?",
     "output present_key? present_value? qk?",
     note="No shared buffers, `qk` output, or masks of cumulative lengths.",
     num_heads=int,
@@ -263,10 +264,11 @@ _CACHE_FEATURES = (
 @contributed(
     family,
     "GroupQueryAttention",
-    "query key? value? past_key? past_value? seqlens_k total_sequence_length cos_cache? sin_cache? position_ids? "
-    "attention_bias? head_sink? k_scale? v_scale? q_norm_weight? k_norm_weight? query_seqlens?",
+    "query key? value? past_key? past_value? seqlens_k total_sequence_length cos_cache? sin_cache? "
+    "position_ids? attention_bias? head_sink? k_scale? v_scale? q_norm_weight? k_norm_weight? query_seqlens?",
     "output present_key? present_value? output_qk?",
-    note="The cache is copied at each step. No quantised or windowed cache, norms of heads, `query_seqlens` or `output_qk`.",
+    note="The cache is copied at each step. No quantised or windowed cache, norms of heads, "
+    "`query_seqlens` or `output_qk`.",
     num_heads=int,
     kv_num_heads=int,
     causal=1,

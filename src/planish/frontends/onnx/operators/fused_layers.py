@@ -96,7 +96,8 @@ def _skip_norm(g: ModelBuilder, node: Call) -> list[Value]:
 @contributed(
     family,
     "EmbedLayerNormalization",
-    "input_ids segment_ids? word_embedding position_embedding segment_embedding? gamma beta mask? position_ids?",
+    "input_ids segment_ids? word_embedding position_embedding segment_embedding? gamma beta mask? "
+    "position_ids?",
     "output mask_index? embedding_sum?",
     epsilon=1e-12,
     mask_index_type=int,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from onnx import defs
+
 from planish import ops
 from planish.frontends.builder import ModelBuilder
 from planish.frontends.onnx.call import Call, Family, checked_axes
@@ -67,7 +69,12 @@ def _batch_norm(g: ModelBuilder, node: Call) -> list[Value]:
     return [g.cast(g.reshape(y, source.shape), source.dtype), *running]
 
 
-@family.converts("LayerNormalization", "RMSNormalization")
+@family.converts("RMSNormalization")
+@family.converts(
+    "LayerNormalization",
+    note="At any opset, as ONNX Runtime's optimisers write it into older models.",
+    schema=defs.get_schema("LayerNormalization"),
+)
 def _layer_norm(g: ModelBuilder, node: Call) -> list[Value]:
     x, epsilon, centred = g.widen(node.input(0)), node.number("epsilon"), node.schema.name[0] == "L"
     axes = tuple(range(node.axis(x.rank), x.rank))

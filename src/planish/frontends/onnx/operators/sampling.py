@@ -1,7 +1,7 @@
 """Operators that read a picture at coordinates given by data.
 
-Each axis yields a few taps: a pixel's position, and its weight. Every combination of taps is one gather of whole
-pixels, channels last.
+Each axis yields a few taps: a pixel's position, and its weight. Every combination of taps is one gather of
+whole pixels, channels last.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 """Fourier transforms, as matrix products over pairs of real and imaginary parts.
 
 A transform of length `m * r` is `r` transforms of length `m`, and then one small product for each of their
-frequencies, whose matrix holds the twiddle factors too. A long length with no small factor becomes a convolution
-(Bluestein's method).
+frequencies, whose matrix holds the twiddle factors too. A long length with no small factor becomes a
+convolution (Bluestein's method).
 """
 
 from __future__ import annotations

@@ -163,7 +163,10 @@ def _max_pool(g: ModelBuilder, node: Call) -> list[Value]:
     return [y, _peak_positions(g, node, x, peaks, window)] if node.wants(1) else [y]
 
 
-@family.converts("AveragePool")
+@family.converts(
+    "AveragePool",
+    note="With `count_include_pad`, the divisor counts the padding, but not what `ceil_mode` adds beyond it.",
+)
 def _average_pool(g: ModelBuilder, node: Call) -> Value:
     x = g.widen(node.input(0))
     window, padded = sliding(g, node, node.integers("kernel_shape"))
