@@ -45,6 +45,10 @@ def save_external(path, location="weights.bin", offset=3):
         (pickle.dumps({"weight": [1.0]}, 2), "PyTorch checkpoint"),
         (dense().SerializeToString()[:100], "truncated"),
         (dense().SerializeToString()[:-6], "truncated"),
+        (b"GGUF\x03\x00\x00\x00", "GGUF file"),
+        (b"\x14\x00\x00\x00ORTM", "ONNX Runtime's own format"),
+        (b"\x1f\x8b\x08\x00", "gzip archive"),
+        (b'{"error": "not found"}', "is JSON"),
         (b"Dear reader,\n", "not an ONNX model"),
     ],
 )
@@ -71,6 +75,23 @@ def test_a_missing_file_a_directory_and_another_object_are_refused(tmp_path):
         import_model(tmp_path)
     with pytest.raises(PlanishError, match="type bytes is not a model"):
         import_model(dense().SerializeToString())
+
+
+def test_weights_may_pass_two_gigabytes_only_as_external_data(tmp_path):
+    rows, last = 2**20 + 3, floats(1024)
+    table = TensorProto(name="table", data_type=TensorProto.FLOAT, dims=[rows, 1024])
+    table.data_location = TensorProto.EXTERNAL
+    table.external_data.add(key="location", value="table.bin")
+    table.external_data.add(key="offset", value=str(2**32))
+    with (tmp_path / "table.bin").open("wb") as stream:  # A sparse file.
+        stream.seek(2**32 + (rows - 1) * last.nbytes)
+        stream.write(last.tobytes())
+    model = make_model([node("Gather", "table at")], {"at": (np.int64,)})
+    model.graph.initializer.append(table)
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    assert_close(run_graph(import_model(tmp_path / "model.onnx"), {"at": np.array(-1)})["y"], last)
+    with pytest.raises(PlanishError, match="over 2 GB"):
+        import_model(tmp_path / "table.bin")
 
 
 def test_external_data_is_mapped_rather_than_copied(tmp_path):
@@ -156,12 +177,13 @@ def test_a_sparse_initializer_is_made_dense():
 
 def test_unsupported_operators_are_listed_all_at_once():
     nodes = [
-        node("Det", "x", "a"),
+        node("StringSplit", "x", "a"),
         node("Magic", "a", "b", domain="acme"),
-        node("Det", "b", "c"),
+        node("StringSplit", "b", "c"),
         node("Gelu", "c"),
     ]
-    with pytest.raises(PlanishError, match=r"Det \(2 nodes\), Gelu at opset 18 \(1 node\), acme\.Magic"):
+    listed = r"Gelu at opset 18 \(1 node\), StringSplit \(2 nodes\), acme\.Magic"
+    with pytest.raises(PlanishError, match=listed):
         import_model(make_model(nodes, {"x": X}))
 
 
@@ -180,7 +202,7 @@ def test_unsupported_operators_are_listed_all_at_once():
         ([node("MatMul", "x x", name="head")], r"'head' \(MatMul\).*\(2, 5\) and \(2, 5\)"),
         ([node("Conv", "x x")], "at least 3 axes"),
         ([node("Add", "x n")], "one type"),
-        ([node("Reshape", "x n")], "'shape' must be known when compiling"),
+        ([node("Unsqueeze", "x n")], "'axes' must be known when compiling"),
         ([node("Cast", "x", to=TensorProto.STRING)], "string, which is not supported"),
         ([node("Relu", "y", "a"), node("Relu", "a", "y")], "cycle"),
         ([node("Relu", "x"), node("Exp", "x")], "computed twice"),
@@ -230,8 +252,7 @@ def test_a_branch_decided_by_a_size_is_inlined():
     model = make_model(nodes, {"x": ("batch", 5)}, constants={"one": [1]})
     assert_close(run_graph(import_model(model, dims={"batch": 1}), {"x": X[:1]})["y"], -np.exp(X[:1]))
     assert_close(run_graph(import_model(model, dims={"batch": (2, 9)}), {"x": X})["y"], 3 * np.exp(X))
-    with pytest.raises(PlanishError, match="depends on the size 'batch'"):
-        import_model(model)
+    assert ops_of(import_model(model), ops.If)
 
 
 def test_a_long_chain_of_constants_can_decide_a_shape():

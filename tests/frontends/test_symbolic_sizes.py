@@ -11,7 +11,7 @@ from support.onnx_models import FLOAT, INT32, INT64, assert_close, floats, make_
 from planish import ops
 from planish.errors import PlanishError
 from planish.frontends import import_model
-from planish.ir.size import Symbol
+from planish.ir.size import interval
 
 END = 2**63 - 1
 
@@ -28,7 +28,7 @@ def test_nameless_sizes_get_symbols_of_their_own():
 
 def test_shapes_and_dims_pin_and_bound_every_use_of_a_name():
     graph = import_model(pair(), shapes={"x": (3, 0)}, dims={"b": (0, 9)})
-    assert [value.shape for value in graph.inputs] == [(3, 0), (3, Symbol("b", 0, 9))]
+    assert [list(map(interval, x.shape)) for x in graph.inputs] == [[(3, 3), (0, 0)], [(3, 3), (0, 9)]]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,8 @@ def test_a_table_of_positions_bounds_the_length(rows):
     constants = {"table": floats(11, 3), "zero": [0], "start": 0, "step": 1}
     model = make_model(nodes, {"x": ("batch", "seq", 3)}, constants=constants)
     graph = matches_onnxruntime(model, {"x": floats(2, 1, 3)}, {"x": floats(1, 11, 3)})
-    assert graph.outputs[0][1].shape[1] == Symbol("seq", 1, 11)
+    length = graph.outputs[0][1].shape[1]
+    assert (str(length), interval(length)) == ("seq", (1, 11))
     assert [(str(a), a.reason[:5]) for a in graph.assumptions] == [("seq <= 11", "node ")]
     with pytest.raises(PlanishError, match="12"):
         import_model(model, dims={"seq": 12})

@@ -59,6 +59,7 @@ class Dimensions:
         self._ranges = {name: _Range() for name in names}
         self._order = {name: number for number, name in enumerate(self._ranges)}
         self._merged: dict[str, str] = {}
+        self._why_merged: dict[str, str] = {}
         _require_known("dims", "symbolic size", dims, self._ranges)
         sources = {name: f"dims gives {bounds}" for name, bounds in dims.items()}
         self._ranges.update((name, _checked_range(name, bounds)) for name, bounds in dims.items())
@@ -83,8 +84,15 @@ class Dimensions:
         ]
 
     def assumptions(self) -> list[Assumption]:
-        """The learned bounds. The symbols' ranges repeat them, but cannot tell a user why they hold."""
+        """What was learned. The inputs' shapes repeat it, but cannot tell a user why it holds.
+
+        Where two names became one symbol, that symbol is assumed to equal itself, for the reason's sake.
+        """
         found = []
+        for name, reason in self._why_merged.items():
+            if isinstance(symbol := self._size(name), Symbol):
+                why = f"{symbol.name!r} also stands for {name!r}, because {reason}"
+                found.append(Assumption(symbol, symbol, True, why))
         for name, known in self._ranges.items():
             if name not in self._merged and isinstance(symbol := self._size(name), Symbol):
                 if known.why_low is not None:
@@ -105,7 +113,7 @@ class Dimensions:
             first, second = involved
             slope = sizes.stride(difference, first)
             if isinstance(slope, int) and difference == slope * (first - second):
-                self._merge(first.name, second.name)
+                self._merge(first.name, second.name, assumption.reason)
 
     def _pinned(
         self, declared: DeclaredInput, given: Sequence[int | None] | None, sources: dict[str, str]
@@ -150,10 +158,10 @@ class Dimensions:
         high = None if math.isinf(known.high) else int(known.high)
         return Symbol(name, known.low, high, max(self._usual.get(name, 64), 64 * (known.low - 1)))
 
-    def _merge(self, first: str, second: str) -> None:
+    def _merge(self, first: str, second: str, reason: str) -> None:
         kept, dropped = sorted((self._root(first), self._root(second)), key=self._order.__getitem__)
         if kept != dropped:
-            self._merged[dropped] = kept
+            self._merged[dropped], self._why_merged[dropped] = kept, reason
             self._narrow(kept, self._ranges[dropped])
             self.revision += 1
 

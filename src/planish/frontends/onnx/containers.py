@@ -77,15 +77,6 @@ def _content(declared: TypeProto) -> TypeProto:
     return declared.optional_type.elem_type if declared.HasField("optional_type") else declared
 
 
-def _is_container(declared: TypeProto) -> bool:
-    return declared.WhichOneof("value") in ("sequence_type", "optional_type")
-
-
-def has_containers(model: ModelProto) -> bool:
-    """Whether any input or output is declared as a sequence or an optional."""
-    return any(_is_container(info.type) for info in (*model.graph.input, *model.graph.output))
-
-
 def flatten_inputs(model: ModelProto, feeds: Mapping[str, Any]) -> tuple[ModelProto, dict[str, Array]]:
     """A model whose inputs are all tensors, and its feeds. It serves all feeds that get the same names.
 
@@ -123,16 +114,3 @@ def _own_sizes(element: TypeProto) -> TypeProto:
     for dim in copy.tensor_type.shape.dim:
         dim.ClearField("dim_param")
     return copy
-
-
-def nest_outputs(model: ModelProto, results: Mapping[str, Array]) -> dict[str, Array | list[Array] | None]:
-    """The outputs as the model declares them. An optional sequence without elements comes back as None."""
-    nested: dict[str, Array | list[Array] | None] = {}
-    for info in model.graph.output:
-        parts = (_part(info.name, number) for number in itertools.count())
-        elements = [results[part] for part in itertools.takewhile(results.__contains__, parts)]
-        if info.name in results:
-            nested[info.name] = results[info.name]
-        else:
-            nested[info.name] = None if info.type.HasField("optional_type") and not elements else elements
-    return nested

@@ -276,10 +276,10 @@ class _Scope:
         if (function := self.model.function(node)) is not None:
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             return self._call(function, arguments, node.output, defaults | attributes)
-        while arguments and arguments[-1] is None:
-            arguments.pop()
         operator = OPERATORS[_listed_name(node)]
         schema = operator.schema or defs.get_schema(node.op_type, self.opset)
+        while len(arguments) > schema.min_input and arguments[-1] is None:
+            arguments.pop()
         tensors = [x if isinstance(x, Value) else None for x in arguments]
         containers = {at: x for at, x in enumerate(arguments) if isinstance(x, TensorList | Absent)}
         if containers and not operator.containers:

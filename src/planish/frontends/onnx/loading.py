@@ -13,6 +13,7 @@ from planish.errors import PlanishError
 from planish.frontends.onnx.tensors import data_location
 
 _EXPORT = "export the network with torch.onnx.export, and pass the .onnx file"
+_LARGEST_FILE = 1 << 31  # Protocol buffers end here.
 
 
 def load_model(path: Path) -> ModelProto:
@@ -22,7 +23,10 @@ def load_model(path: Path) -> ModelProto:
             found = sorted(path.glob("*.onnx")) or sorted(path.glob("*/*.onnx"))
             hint = f"did you mean {found[0]}?" if found else "pass the path of an .onnx file"
             raise PlanishError(f"{path} is a directory, not a model", hint)
-        content = path.read_bytes()
+        with path.open("rb") as stream:
+            if os.fstat(stream.fileno()).st_size >= _LARGEST_FILE:
+                raise _not_a_model(path, stream.read(512), too_large=True)
+            content = stream.read()
     except FileNotFoundError:
         raise PlanishError(f"the model {path} does not exist") from None
     except (OSError, ValueError) as error:
@@ -38,7 +42,7 @@ def load_model(path: Path) -> ModelProto:
     return model
 
 
-def _not_a_model(path: Path, content: bytes) -> PlanishError:
+def _not_a_model(path: Path, content: bytes, *, too_large: bool = False) -> PlanishError:
     start = content[:512].lstrip().lower()
     if not content:
         what, hint = "is empty", "download or export it again"
@@ -54,6 +58,20 @@ def _not_a_model(path: Path, content: bytes) -> PlanishError:
         what, hint = "is a safetensors file, which holds weights but no network", _EXPORT
     elif content[4:8] == b"TFL3":
         what, hint = "is a TensorFlow Lite model, not an ONNX model", "convert it to ONNX"
+    elif content[4:8] == b"ORTM":
+        what, hint = "is in ONNX Runtime's own format, not ONNX", "pass the .onnx file that it was made from"
+    elif content.startswith(b"GGUF"):
+        what, hint = "is a GGUF file, which holds weights but no network", _EXPORT
+    elif content.startswith(b"\x89HDF"):
+        what, hint = "is an HDF5 file, such as Keras writes, not an ONNX model", "convert it to ONNX"
+    elif content.startswith(b"\x1f\x8b"):
+        what, hint = "is a gzip archive, not an ONNX model", "unpack it"
+    elif start.startswith(b"{"):
+        what, hint = "is JSON, such as a configuration, not a model", "pass the path of an .onnx file"
+    elif path.name.endswith((".onnx.data", ".onnx_data")):
+        what, hint = "holds a model's weights, not the model", f"pass {str(path)[:-5]}"
+    elif too_large:
+        what, hint = "is over 2 GB, which no ONNX file can be", "save the model with external data"
     elif content.startswith(b"\x08"):  # The tag of a model's first field.
         what, hint = (
             "is truncated or damaged: it only starts like an ONNX model",

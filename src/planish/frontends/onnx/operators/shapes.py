@@ -107,9 +107,10 @@ def _squeeze(g: ModelBuilder, node: Call) -> Value:
     x, listed = node.input(0), node.listed("axes", 1)
     if listed is None or (not listed and node.opset < 13):
         axes = [axis for axis, extent in enumerate(x.shape) if extent == 1]
+        need = "drops every axis of length 1, so the result's rank would change"
         for extent in x.shape:
             if not isinstance(extent, int) and not differ(extent, 1):
-                g.assume_at_most(2, extent, "drops every axis of length 1, so the result's rank would change")
+                g.assume_at_most(2, sizes.maximum(extent, 2 - extent), need)  # Zero passes.
     else:
         axes = checked_axes(listed, x.rank)
         for axis in axes:
