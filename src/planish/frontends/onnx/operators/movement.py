@@ -95,7 +95,7 @@ def _slice(g: ModelBuilder, node: Call) -> Value:
     steps, shape = [1] * x.rank, list(x.shape)
     gathered = {}
     for number, (axis, first, end, stride) in enumerate(zip(axes, *known, strict=True)):
-        extent, start = x.shape[axis], 0
+        extent = x.shape[axis]
         if isinstance(stride, int):
             longest = extent + 1 if isinstance(extent, int) else LARGEST_BOUND
             stride = max(min(stride, longest), -longest)
