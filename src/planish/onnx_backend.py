@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,9 @@ class BackendRep(base.BackendRep):
             self._model = copy.deepcopy(model)
         else:
             self.module = module.compile(model, **options)
-        self._results = base.namedtupledict("Outputs", [port.name for port in self._signature.outputs])
+        self._results: Callable[..., tuple[Any, ...]] = base.namedtupledict(
+            "Outputs", [port.name for port in self._signature.outputs]
+        )
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Inputs come as a list in the model's order, as a dict, or as one array.

@@ -7,7 +7,10 @@ from support import dynamic_models, faults
 from support.onnx_models import floats, make_model, node
 
 import planish
+from planish import passes
 from planish.checking import sanitizer
+from planish.ir.expression import Fn
+from planish.ops import Elementwise
 
 
 def test_both_branches_are_tried_and_the_report_says_how_they_were_judged():
@@ -31,6 +34,18 @@ def test_a_wrong_kernel_in_a_body_is_traced_to_its_loop_or_branch(monkeypatch, w
     faults.skipped_kernel(monkeypatch, wrong)
     report = planish.check(dynamic_models.recurrence(), inputs=dynamic_models.recurrence_inputs())
     assert report.fault.cause == "kernel" and blamed in report.fault.origins
+
+
+def test_a_pass_that_changes_a_body_is_not_taken_for_rounding(monkeypatch):
+    def negate(graph):
+        nodes = (
+            replace(n, op=Elementwise(Fn.NEG)) if n.op == Elementwise(Fn.TANH) else n for n in graph.nodes
+        )
+        return replace(graph, nodes=tuple(nodes))
+
+    monkeypatch.setattr(passes, "PASSES", (negate, *passes.PASSES))
+    fault = planish.check(dynamic_models.recurrence(), inputs=dynamic_models.recurrence_inputs()).fault
+    assert fault.cause == "pass" and "repeat" in fault.origins
 
 
 def test_a_wrong_kernel_of_measured_size_is_found_and_cut_out(monkeypatch, tmp_path):

@@ -7,7 +7,7 @@ from support import faults
 from support.onnx_models import assert_close, floats, make_model, node, onnxruntime_outputs
 
 import planish
-from planish import pipeline
+from planish import passes
 from planish.checking import rewrites
 from planish.ir.expression import Fn
 from planish.ir.plan import Storage
@@ -101,7 +101,7 @@ def test_a_pass_that_changes_the_meaning_is_named(monkeypatch):
             graph, nodes=tuple(replace(n, op=minus) if n.origins == ("skip_2",) else n for n in graph.nodes)
         )
 
-    for user in (pipeline, rewrites):
+    for user in (passes, rewrites):
         monkeypatch.setattr(user, "PASSES", (*user.PASSES[:2], confuse_signs, *user.PASSES[2:]))
     fault = failure(faults.deep_model(4))
     assert (fault.cause, fault.kernel, fault.origins) == ("pass", None, ("skip_2",))

@@ -31,11 +31,16 @@ def cases():
 @pytest.mark.parametrize("name", list(cases()))
 def test_node(name):
     case = node_cases.load(name)
+    # An operator that is written out as its function's body has the same operands.
+    whole = name.partition("_expanded")[0]
+    allowed = structural_inputs(case.model)
+    if whole != name and whole in NAMES:
+        allowed |= structural_inputs(node_cases.load(whole).model)
     prepared = planish.onnx_backend.prepare(case.model, threads=1)
     for inputs, expected in case.data_sets:
         case.compare(expected, prepared.run(inputs))
         # The compiler sees no input's value but these, so everything else went through the code.
-        folded = set(getattr(prepared.module, "specialised", ())) - structural_inputs(case.model)
+        folded = set(getattr(prepared.module, "specialised", ())) - allowed
         assert not folded, f"the data inputs {sorted(folded)} were folded as constants"
 
 

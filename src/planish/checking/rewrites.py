@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from planish import pipeline
 from planish.checking.meaning import Meaning
@@ -11,7 +12,7 @@ from planish.ir.dtype import Array
 from planish.ir.graph import Graph
 from planish.ir.tensor import Value
 from planish.ops.interpreter import evaluate_values
-from planish.passes import PASSES
+from planish.passes import PASSES, optimise
 
 
 def all_values(graph: Graph, inputs: Mapping[str, Array]) -> dict[Value, Array]:
@@ -24,12 +25,21 @@ def wrong_pass(
     forms: pipeline.Compilation, inputs: Mapping[str, Array], sizes: Mapping[str, int]
 ) -> Fault | None:
     graph = forms.imported
-    for rewrite in PASSES:
+    for rewrite in (optimise_bodies, *PASSES):
         rewritten = rewrite(graph)
         if rewritten != graph and (fault := _first_change(graph, rewritten, inputs, sizes, rewrite.__name__)):
             return fault
         graph = rewritten
     return None
+
+
+def optimise_bodies(graph: Graph) -> Graph:
+    """The passes over every branch and loop, which come first. They are judged as one."""
+    nodes = (
+        replace(node, op=node.op.with_bodies([*map(optimise, node.op.bodies)])) if node.op.bodies else node
+        for node in graph.nodes
+    )
+    return replace(graph, nodes=tuple(nodes))
 
 
 def _first_change(

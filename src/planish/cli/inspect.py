@@ -111,7 +111,7 @@ def _summary(model: str, options: CompileOptions, inputs: list[str] | None, thre
 
 def _report(interface: Interface, target: str, weights_bytes: int, threads: int) -> dict[str, Any]:
     tensors = {
-        kind: [{"name": i.name, "dtype": i.dtype.name, "shape": i.shape} for i in map(TensorInfo.of, values)]
+        kind: [{"name": i.name, "dtype": str(i.dtype), "shape": i.shape} for i in map(TensorInfo.of, values)]
         for kind, values in (("inputs", interface.inputs), ("outputs", interface.outputs))
     }
     return {

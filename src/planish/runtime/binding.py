@@ -49,10 +49,13 @@ def bind_sizes(interface: Interface, shapes: Sequence[tuple[int, ...] | None]) -
             other = first.setdefault(size.name, value)
             if sizes.setdefault(size.name, length) != length:
                 where = "on an earlier axis" if other is value else f"in input {other.name!r}"
+                # Where the model gave the axes different names, an assumption says why they became one.
+                reasons = (item.reason for item in interface.assumptions if item.left == item.right == size)
+                usual = f"the model takes {shape_text(value.shape)}; axes of one name must be equally long"
                 raise PlanishError(
                     f"input {value.name!r} has shape {shape}, which makes {size.name!r} {length}, "
                     f"but {size.name!r} is {sizes[size.name]} {where}",
-                    f"the model takes {shape_text(value.shape)}; axes of one name must be equally long",
+                    next(reasons, usual),
                 )
     return sizes
 
