@@ -1,4 +1,4 @@
-"""Run `planish.check` on each model, kernel by kernel, and compare its profile with a run and the roofline."""
+"""Run `planish.check` on each model, and compare its profile with a run and the roofline."""
 
 import json
 import time

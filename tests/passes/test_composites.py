@@ -25,6 +25,18 @@ def test_softmax_is_recognised_and_stands_for_all_its_parts(m, log):
     assert set(m.node("softmax").origins) == {node.origins[0] for node in m.nodes}
 
 
+@pytest.mark.parametrize("centre", [True, False])
+def test_group_norm_sums_each_channel_before_each_group(m, centre):
+    x = m.tensor(Symbol("batch", 1, None), 12, 5, 7)
+    grouped = m.add(Normalize((2,), 1e-3, centre), m.reshape(x, (x.shape[0], 3, 140)))
+    assert "normalize" not in m.optimise(m.reshape(grouped, x.shape))
+
+
+def test_layer_norm_of_flattened_pixels_is_no_group_norm(m):
+    y = m.add(Normalize((2,), 1e-3), m.reshape(m.tensor(2, 6, 5, 7), (2, 30, 7)))
+    assert "normalize" in m.optimise(y)
+
+
 def test_a_maximum_over_another_axis_is_no_softmax(m):
     assert "softmax" not in m.optimise(softmax(m, m.tensor(4, 4), 0, 1))
 

@@ -9,6 +9,7 @@ from support.native import Binary
 from support.platforms import PLATFORMS
 from support.sketches import Sketch
 
+import planish
 from planish.ops import evaluate_graph
 from planish.pipeline import Options, compile_graph
 
@@ -36,3 +37,12 @@ def test_kernels_compute_what_their_ops_mean(family, platform, tmp_path):
     binary = Binary(program_of(family, platform.target), platform, tmp_path)
     if platform.can_run:
         sketch.check(binary, examples)
+
+
+@pytest.mark.parametrize(
+    ("family", "template", "count"),
+    [("fast_convolutions", "winograd", 5), ("exact_convolutions", "winograd", 0), ("few_columns", "dot", 4)],
+)
+def test_the_families_reach_the_templates_that_they_are_for(family, template, count):
+    kernels = program_of(family, planish.target("x86-64-v3")).interface.kernels
+    assert sum(kernel.name.startswith(template) for kernel in kernels) == count

@@ -187,6 +187,22 @@ def wide_convolutions(g):
     g.expect("several tasks", g.conv(g.given(1, 16, 29, 31), 24, (3, 3)))
 
 
+def fast_convolutions(g):
+    """The other geometries that Winograd's method takes."""
+    g.expect("strided", relu(g, biased(g, g.conv(g.given(1, 64, 31, 29), 64, (3, 3), stride=2, before=1))))
+    g.expect("dilated", g.conv(g.given(1, 32, 23, 17), 32, (3, 3), dilation=(2, 3), before=2))
+    g.expect("five taps", g.conv(g.given(1, 24, 15, 17), 24, (5, 5), before=2))
+    g.expect("1-D", g.conv(g.given(2, 70, 101), 48, (3,), before=1))
+    g.expect("groups", g.conv(g.given(1, 96, 16, 16), 96, (3, 3), 3, before=1))
+
+
+def few_columns(g):
+    g.expect("matrix times vector", g.matmul(g.given(37, 203), g.given(203, 1)))
+    g.expect("transposed and batched", g.matmul(g.transpose(g.given(2, 67, 5), (0, 2, 1)), g.given(2, 67, 2)))
+    g.expect("to colours", relu(g, biased(g, g.conv(g.given(1, 19, 7, 9), 2, (3, 3), before=1))))
+    g.expect("symbolic", g.matmul(g.given(N, M), g.given(M, 1)))
+
+
 def symbolic_convolutions(g):
     g.expect("batch and width", biased(g, g.conv(g.given(N, 3, 4, M), 5, (3, 3), stride=2, before=1)))
     g.expect("no channels", g.conv(g.given(N, 0, M), 2, (2,), before=1))
@@ -292,6 +308,7 @@ FAMILIES = {
     for build in (
         *(movement, gathers, rows, sorts, scatters, long_sums, products, large_products, symbolic_products),
         *(convolutions, grouped_convolutions, wide_convolutions, symbolic_convolutions),
+        *(fast_convolutions, few_columns),
         *(windows, separable_blocks, attention, masked_attention, recurrences, other_cells),
     )
 } | {"exact_convolutions": Family(wide_convolutions, fast_algorithms=False)}

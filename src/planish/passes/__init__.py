@@ -13,6 +13,7 @@ from planish.passes.concats import flatten_concats
 from planish.passes.dead_code import remove_dead_code
 from planish.passes.epilogues import hoist_epilogues
 from planish.passes.gelu import recognise_gelu
+from planish.passes.group_norms import split_group_norms
 from planish.passes.norms import recognise_norms
 from planish.passes.siblings import merge_sibling_products
 from planish.passes.simplification import simplify
@@ -24,6 +25,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     flatten_concats,
     recognise_softmax,
     recognise_norms,
+    split_group_norms,
     recognise_gelu,
     recognise_attention,
     hoist_epilogues,

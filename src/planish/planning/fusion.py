@@ -52,7 +52,15 @@ def fuse(graph: Graph, limits: Limits) -> Fusion:
     declined, region = dict(lowered.pinned), regions(lowered.controls)
     counted = _fuse_loads(lowered.kernels, region, limits, declined)
     kernels = fuse_epilogues(counted, region, set(lowered.pinned), limits, declined)
-    return Fusion(**vars(lowered) | {"kernels": kernels, "declined": declined})
+    return Fusion(
+        kernels,
+        lowered.controls,
+        lowered.constants,
+        lowered.outputs,
+        lowered.pinned,
+        lowered.measured,
+        declined,
+    )
 
 
 def _fuse_loads(

@@ -45,10 +45,23 @@ class LaidOut:
 
 
 def lay_out(fusion: Fusion, inputs: Sequence[Value], machine: Machine) -> LaidOut:
-    planner = _Planner(fusion, machine, (*inputs, *fusion.pinned))
+    planner = _Planner(fusion, machine, (*inputs, *fusion.pinned, *_enlarged_into_outputs(fusion)))
     for kernel in fusion.kernels:
         planner.add(kernel)
     return LaidOut(tuple(planner.kernels), planner.placements)
+
+
+def _enlarged_into_outputs(fusion: Fusion) -> list[Value]:
+    """What a map enlarges into a row-major tensor, as a last upsampling does: better transposed first."""
+    maps = (kernel.stage for kernel in fusion.kernels if isinstance(kernel.stage.anchor, Map))
+    written = {stage.writes[0]: stage for stage in maps}
+    return [
+        tensor
+        for output in fusion.pinned
+        if output in written
+        for tensor in written[output].reads
+        if tensor in written and 2 * sizes.typical(tensor.count) <= sizes.typical(output.count)
+    ]
 
 
 class _Planner:

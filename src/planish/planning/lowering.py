@@ -175,7 +175,8 @@ class _Lowering:
     def _branch(self, op: If, inputs: list[Value], outputs: list[Value], origins: tuple[str, ...]) -> None:
         chosen = self._symbol("chosen", 1)
         self._read(chosen, self._readable(inputs[0], origins))
-        for mark, body in zip((Begin((chosen - 1,), False), Else()), op.bodies, strict=True):
+        marks: tuple[Control, ...] = Begin((chosen - 1,), False), Else()
+        for mark, body in zip(marks, op.bodies, strict=True):
             self.controls.append(mark)
             self._pass_on(
                 self.run(body, dict(zip(body.inputs, inputs[1:], strict=True))), outputs, op.free, origins

@@ -23,6 +23,7 @@ from planish.ir.size import Symbol
 from planish.ir.tensor import Value
 from planish.schedules.attention import AttentionTemplate
 from planish.schedules.contraction import ContractionTemplate
+from planish.schedules.dot import DotTemplate
 from planish.schedules.emitter import Emitter
 from planish.schedules.maps import MapTemplate
 from planish.schedules.pruning import without_unused
@@ -67,7 +68,7 @@ def choose_template(stage: Stage, machine: Machine, constant: Sequence[bool]) ->
             return RowsTemplate.default(stage)
         case Contraction():
             fewer = WinogradTemplate.best(stage, machine) if machine.fast_algorithms and constant[1] else None
-            return fewer or ContractionTemplate.default(stage, machine)
+            return DotTemplate.best(stage, machine) or fewer or ContractionTemplate.default(stage, machine)
         case Window():
             return WindowTemplate.default(stage)
         case Attention():

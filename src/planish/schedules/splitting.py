@@ -45,6 +45,14 @@ def even_size(length: Size, most: int, step: int = 1) -> int:
     return -(-most // step) * step
 
 
+def _heights(rows: Size, tallest: int) -> range:
+    """The heights that tiles can have, tallest first. Many rows make them all nearly the tallest."""
+    low, high = sizes.interval(rows)
+    fewest = int(max(low, 1))
+    shortest = min(count // -(-count // tallest) for count in range(fewest, fewest + tallest))
+    return range(int(min(tallest, high)), shortest - 1, -1)
+
+
 def tile_start(rows: Size, tallest: int, tile: Size) -> Size:
     """The first row of one of `row_tiles`."""
     count = sizes.ceil_divide(rows, tallest)
@@ -71,6 +79,6 @@ def row_tiles(
     for tile in b.loop("tile", stop, first, below=count):
         start = b.index("row", tile * least + sizes.minimum(tile, taller), 0, rows - 1)
         height = b.index("height", least + sizes.minimum(sizes.maximum(taller - tile, 0), 1), 1, tallest)
-        for candidate in range(int(min(tallest, sizes.interval(rows)[1])), 0, -1):
+        for candidate in _heights(rows, tallest):
             for _ in b.when(height - candidate, candidate - height):
                 yield tile, start, candidate
