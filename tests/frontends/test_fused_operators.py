@@ -279,7 +279,7 @@ def test_one_module_reads_a_prompt_and_then_decodes():
     model, _ = fused(*grouped(QUERIES, PAST, [11, 11], *_TABLES), do_rotary=1, **_GROUPED)
     module = planish.compile(model, dims={"past": (0, None)})
     cache = [np.zeros((1, 1, 0, 16), np.float32)] * 2
-    for length in (4, 1, 3):
+    for length in (12, 1, 3):
         total = cache[0].shape[2] + length
         new = (floats(1, length, width, seed=seed) for seed, width in enumerate((64, 16, 16)))
         inputs = *new, *cache, int32(total - 1), np.array(total, np.int32), *_TABLES
@@ -288,6 +288,14 @@ def test_one_module_reads_a_prompt_and_then_decodes():
         for name, want in onnxruntime_outputs(model, feeds).items():
             assert_close(got[name], want, 1e-4)
         cache = [got["keys"], got["values"]]
+
+
+@pytest.mark.parametrize("length", [3, 12])
+def test_each_head_reads_its_own_groups_keys(length):
+    new = (floats(1, length, width, seed=seed) for seed, width in enumerate((72, 24, 24)))
+    inputs = *new, None, None, int32(length - 1), np.array(length, np.int32), None, None, None
+    bias, attributes = floats(1, 9, length, length), {"num_heads": 9, "kv_num_heads": 3}
+    check("GroupQueryAttention", *inputs, bias, outputs="y keys values", **attributes)
 
 
 def test_a_length_beyond_the_cache_is_refused():

@@ -15,9 +15,9 @@ _INTRODUCTION = """\
 <!-- Generated: python -m planish.frontends.onnx.reference > docs/operators.md -->
 
 Planish imports {count} of the {known} operators in the standard's default domain, each with its own opset's
-meaning, from opset {oldest} to the newest that the installed `onnx` package knows. It also imports {others} from
-the standard's other domains and from ONNX Runtime. Functions defined inside a model are expanded. A model
-that uses other operators is refused, with all of them listed.
+meaning, from opset {oldest} to the newest that the installed `onnx` package knows. It also imports
+{others} from the standard's other domains and from ONNX Runtime. Functions defined inside a model are
+expanded. A model that uses other operators is refused, with all of them listed.
 
 Element types: {types}.
 
@@ -27,7 +27,7 @@ Element types: {types}.
 |---|---|---|
 | follows from constants and shapes | a `Reshape` target made from `Shape` | worked out when compiling |
 | decides only a size or a position | a `Slice` bound that is computed from data | read during the run |
-| decides a rank, an axis or a geometry | the axes of `Squeeze`, the scales of `Resize` | must be *constant* |
+| decides a rank, an axis or a geometry | `Squeeze` axes, `Resize` scales | must be *constant* |
 
 A *constant* may also follow from small inputs of the model, which is then compiled once for each set of
 values that it is run with. It may not depend on other data, or on a symbolic size.

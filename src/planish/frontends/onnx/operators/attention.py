@@ -10,7 +10,9 @@ from onnx import defs
 
 from planish import ops
 from planish.frontends.builder import ModelBuilder
+from planish.frontends.control import choose
 from planish.frontends.onnx.call import Call, Family
+from planish.ir import size as sizes
 from planish.ir.dtype import DType
 from planish.ir.expression import Fn
 from planish.ir.size import Size
@@ -20,6 +22,8 @@ from planish.ops.base import require
 family = Family("Attention and other transformer layers")
 family.expands("GroupedMatMul", note="One product for each token and selection.")
 family.expands("RotaryEmbedding", "LinearAttention", "CausalConvWithState")
+
+_FEW = 8  # Queries. With more, repeating the masks for each head costs more than it saves.
 
 
 def split_heads(g: ModelBuilder, x: Value, heads: Size) -> Value:
@@ -58,6 +62,22 @@ def _capped(
     return g.matmul(weights, values)
 
 
+def _grouped(g: ModelBuilder, x: Value, heads: Size, groups: Size) -> Value:
+    """Heads that share keys get an axis of their own, along which the keys broadcast."""
+    if groups == heads:
+        return x
+    split = (groups, heads // groups) if x.shape[1] == heads else (x.shape[1], 1)
+    return g.reshape(x, (x.shape[0], *split, *x.shape[2:]))
+
+
+def _as_queries(g: ModelBuilder, x: Value, sharing: Size, m: Size) -> Value:
+    """Heads that share keys become further queries, which fills vectors and reads the keys once."""
+    if x.shape[2:4] == (1, 1):
+        return x
+    x = g.broadcast(x, (*x.shape[:2], sharing, m, x.shape[4]))
+    return g.reshape(x, (*x.shape[:2], 1, sharing * m, x.shape[4]))
+
+
 def attend(
     g: ModelBuilder,
     queries: Value,
@@ -85,20 +105,29 @@ def attend(
         mask = g.aligned(mask, (batch, heads, m, n))
         return g.reshape(mask, (1,) * (4 - mask.rank) + mask.shape)
 
-    def grouped(x: Value) -> Value:
-        """Heads that share keys get an axis of their own, along which the keys broadcast."""
-        if groups in (1, heads):
-            return x
-        split = (groups, heads // groups) if x.shape[1] == heads else (x.shape[1], 1)
-        return g.reshape(x, (x.shape[0], *split, *x.shape[2:]))
+    operands, factor = [queries, keys, values, *map(fitted, masks)], scale
 
-    operands = list(map(grouped, (queries, keys, values, *map(fitted, masks))))
-    if cap:
-        y = _capped(g, operands, scale, cap, zero_undefined=zero_undefined)
-    else:
-        fillings = tuple(-math.inf if mask.dtype is DType.BOOL else None for mask in masks)
-        y = g.add(ops.Attention(scale, fillings, zero_undefined), *operands)
-    return g.reshape(y, (batch, heads, m, values.shape[3]))
+    def arranged(*, few: bool) -> Value:
+        given = [_grouped(g, x, heads, groups) for x in operands]
+        if few:
+            given = [
+                x if at in (1, 2) else _as_queries(g, x, heads // groups, m) for at, x in enumerate(given)
+            ]
+        if cap:
+            y = _capped(g, given, factor, cap, zero_undefined=zero_undefined)
+        else:
+            fillings = tuple(-math.inf if mask.dtype is DType.BOOL else None for mask in masks)
+            y = g.add(ops.Attention(factor, fillings, zero_undefined), *given)
+        return g.reshape(y, (batch, heads, m, values.shape[3]))
+
+    if groups == heads or sizes.at_most(_FEW + 1, m) or sizes.at_most(m, _FEW):
+        return arranged(few=groups != heads and sizes.at_most(m, _FEW))
+    drafts = []
+    for few in (True, False):
+        with g.nested() as draft:
+            draft.outputs.append(arranged(few=few))
+        drafts.append(draft)
+    return choose(g, g.apply(Fn.LESS_EQUAL, g.scalar(m), _FEW), *drafts)[0]
 
 
 def _by_head(g: ModelBuilder, node: Call, number: int, attribute: str) -> Value:

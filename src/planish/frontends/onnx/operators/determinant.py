@@ -21,7 +21,8 @@ _LARGEST = 256
 def _determinant(g: ModelBuilder, node: Call) -> Value:
     source = node.input(0, least_rank=2)
     require(source.dtype.is_float, f"it does not take {source.dtype}")
-    n, count = g.assume_equal(*source.shape[-2:], "needs square matrices"), sizes.product(source.shape[:-2])
+    n = g.assume_equal(source.shape[-2], source.shape[-1], "needs square matrices")
+    count = sizes.product(source.shape[:-2])
     if not isinstance(n, int):
         raise PlanishError(f"it needs matrices of a fixed size, not {n}", "pin it with shapes= or dims=")
     require(n <= _LARGEST, f"it takes matrices of up to {_LARGEST} rows, not {n}")

@@ -1,13 +1,13 @@
 """Pooling over regions of interest.
 
 Work is laid out as (region, row, column, sample row, sample column, channel). Where the number of samples
-depends on a region's size, the largest is measured and the samples that a region lacks are masked.
+depends on a region's size, the largest is measured and the samples that a region lacks count as zero
+in a sum, or repeat its last one for a maximum.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 
 from planish import ops
 from planish.frontends.builder import ModelBuilder
@@ -57,11 +57,6 @@ def _pooled(
     return g.cast(y, node.input(0).dtype)
 
 
-def _masked(g: ModelBuilder, samples: Value, present: list[Value], filling: float) -> Value:
-    both = g.apply(Fn.AND, *present)
-    return g.apply(Fn.SELECT, g.reshape(both, (*both.shape, 1)), samples, filling)
-
-
 @family.converts("RoiAlign", note="At most 4,096 samples along one side of a bin.")
 def _roi_align(g: ModelBuilder, node: Call) -> Value:
     x, regions, ratio = g.widen(node.input(0, 4)), node.input(1, 2), node.integer("sampling_ratio")
@@ -71,32 +66,32 @@ def _roi_align(g: ModelBuilder, node: Call) -> Value:
     regions = g.apply(Fn.SUB, g.apply(Fn.MUL, regions, node.number("spatial_scale")), 0.5 * shifts)
     bins = node.integer("output_height"), node.integer("output_width")
     require(min(bins) >= 1 and 0 <= ratio <= _MOST_SAMPLES, f"it has {bins} bins of {ratio} samples")
-    axes, counts, present = [], [], []
+    function = Fn.ADD if node.choice("mode", "avg", "max") == "avg" else Fn.MAX
+    axes, counts = [], []
     for axis, extent in enumerate(x.shape[2:]):
         start = _column(g, regions, 1 - axis)
         length = g.apply(Fn.SUB, _column(g, regions, 3 - axis), start)
         side = g.apply(Fn.DIV, length if shifts else g.apply(Fn.MAX, length, 1), bins[axis])
         count = g.full((1,) * _RANK, ratio, x.dtype) if ratio else g.apply(Fn.CEIL, side)
         steps = g.cast(g.positions(ratio or _largest(g, whole(g, count)), 3 + axis, _RANK), x.dtype)
+        if function is Fn.MAX:
+            steps = g.apply(Fn.MIN, steps, g.apply(Fn.SUB, count, 1))
         within = g.apply(
             Fn.DIV, g.apply(Fn.MUL, g.apply(Fn.ADD, steps, 0.5), side), g.apply(Fn.MAX, count, 1)
         )
         corner = g.apply(Fn.MUL, g.cast(g.positions(bins[axis], 1 + axis, _RANK), x.dtype), side)
         at = g.apply(Fn.ADD, g.apply(Fn.ADD, start, corner), within)
         near = g.apply(Fn.LESS_EQUAL, -1, at), g.apply(Fn.LESS_EQUAL, at, g.scalar(extent, x.dtype))
-        inside, at = g.apply(Fn.AND, *near), clamped(g, at, extent - 1)
+        inside = g.apply(Fn.AND, g.apply(Fn.AND, *near), g.apply(Fn.LESS, steps, count))
+        at = clamped(g, at, extent - 1)
         floor = g.apply(Fn.FLOOR, at)
         low, high = (clamped(g, g.apply(Fn.ADD, whole(g, floor), step), extent - 1) for step in (0, 1))
         fraction = g.apply(Fn.SUB, at, floor)
         axes.append([Tap(low, g.apply(Fn.SUB, 1, fraction), inside), Tap(high, fraction, inside)])
         counts.append(g.apply(Fn.MAX, count, 0))
-        present.append(g.apply(Fn.LESS, steps, count))
     # The largest of a sample is that of its four weighted pixels, as in the standard's own tests.
-    function = Fn.ADD if node.choice("mode", "avg", "max") == "avg" else Fn.MAX
     terms = weighted_pixels(g, x, g.along(_pictures(g, numbers, x.shape[0]), 0, _RANK), axes)
     samples = functools.reduce(functools.partial(g.apply, function), terms)
-    if not ratio:
-        samples = _masked(g, samples, present, 0 if function is Fn.ADD else -math.inf)
     total = g.apply(Fn.MUL, *counts)
     return _pooled(
         g, node, samples, function, g.apply(Fn.LESS, 0, total), total if function is Fn.ADD else None
@@ -111,7 +106,7 @@ def _max_roi_pool(g: ModelBuilder, node: Call) -> Value:
     scaled = g.apply(Fn.MUL, regions, node.number("spatial_scale"))
     rounded = g.apply(Fn.FLOOR, g.apply(Fn.ADD, g.apply(Fn.ABS, scaled), 0.5))
     rounded = g.apply(Fn.MUL, rounded, g.apply(Fn.SIGN, scaled))  # Halves go away from zero.
-    axes, present, filled = [], [], []
+    axes, filled = [], []
     for axis, extent in enumerate(x.shape[2:]):
         start = _column(g, rounded, 2 - axis)
         length = g.apply(Fn.ADD, g.apply(Fn.SUB, _column(g, rounded, 4 - axis), start), 1)
@@ -123,8 +118,7 @@ def _max_roi_pool(g: ModelBuilder, node: Call) -> Value:
         )
         first, stop = (clamped(g, whole(g, g.apply(Fn.ADD, edge, start)), extent) for edge in edges)
         at = g.apply(Fn.ADD, first, g.positions(_largest(g, g.apply(Fn.SUB, stop, first)), 3 + axis, _RANK))
-        axes.append([Tap(clamped(g, at, extent - 1))])
-        present.append(g.apply(Fn.LESS, at, stop))
+        axes.append([Tap(clamped(g, g.apply(Fn.MIN, at, g.apply(Fn.SUB, stop, 1)), extent - 1))])
         filled.append(g.apply(Fn.LESS, first, stop))
     (samples,) = weighted_pixels(g, x, _pictures(g, _column(g, regions, 0), x.shape[0]), axes)
-    return _pooled(g, node, _masked(g, samples, present, -math.inf), Fn.MAX, g.apply(Fn.AND, *filled), None)
+    return _pooled(g, node, samples, Fn.MAX, g.apply(Fn.AND, *filled), None)

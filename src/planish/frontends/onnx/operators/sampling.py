@@ -10,13 +10,14 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from planish import ops
 from planish.frontends.builder import ModelBuilder, replaced
 from planish.frontends.onnx.call import Call, Family
+from planish.frontends.onnx.operators.reductions import reduce
 from planish.frontends.onnx.operators.resize import cubic_weight
-from planish.frontends.onnx.operators.windows import sliding, tap_positions
+from planish.frontends.onnx.operators.windows import row_major, sliding, tap_positions
 from planish.ir import size as sizes
 from planish.ir.dtype import DType
 from planish.ir.expression import Fn
@@ -27,12 +28,10 @@ from planish.ops.base import require
 family = Family("Sampling")
 family.expands("AffineGrid")
 
-_MOST_TAPS = 256
 _FAR = float(1 << 40)  # A coordinate is brought this near before it becomes an integer.
 
 
-@dataclass(frozen=True)
-class Tap:
+class Tap(NamedTuple):
     position: Value  # Always on the axis.
     weight: Value | None = None
     inside: Value | None = None  # Where false, the pixel counts as zero.
@@ -50,32 +49,41 @@ def weighted_pixels(
     g: ModelBuilder, x: Value, pictures: Value, axes: Sequence[Sequence[Tap]]
 ) -> Iterator[Value]:
     """One term for each combination of taps. The taps broadcast with `pictures`, and channels follow."""
-    count = math.prod(map(len, axes))
-    require(count <= _MOST_TAPS, f"it would read {count} pixels for each result")
     for extent in x.shape[2:]:
         g.assume_at_most(1, extent, "needs a picture that is not empty")
-    table = g.transpose(x, (0, *range(2, x.rank), 1))
-    table = g.reshape(table, (sizes.product(table.shape[:-1]), x.shape[1]))
-
-    def combined(function: Fn, parts: Sequence[Value]) -> Value:
-        result = functools.reduce(functools.partial(g.apply, function), parts)
-        return g.reshape(result, (*result.shape, 1))
-
+    # A pixel of zeros at the end stands for all that lie outside. Joining it on stores the channels together.
+    channels, outside = x.shape[1], x.shape[0] * sizes.product(x.shape[2:])
+    table = g.reshape(g.transpose(x, (0, *range(2, x.rank), 1)), [x.count])
+    table = g.reshape(g.concat([table, g.full([channels], 0, x.dtype)], 0), (outside + 1, channels))
     for taps in itertools.product(*axes):
-        at = pictures
-        for tap, extent in zip(taps, x.shape[2:], strict=True):
-            at = g.apply(Fn.ADD, g.apply(Fn.MUL, at, g.scalar(extent)), tap.position)
-        pixels = g.add(ops.Gather(0), table, at)
+        at = row_major(g, [pictures, *(tap.position for tap in taps)], (x.shape[0], *x.shape[2:]))
         if inside := [tap.inside for tap in taps if tap.inside is not None]:
-            pixels = g.apply(Fn.SELECT, combined(Fn.AND, inside), pixels, 0)
-        weights = [tap.weight for tap in taps if tap.weight is not None]
-        yield g.apply(Fn.MUL, pixels, combined(Fn.MUL, weights)) if weights else pixels
+            at = g.apply(
+                Fn.SELECT, functools.reduce(functools.partial(g.apply, Fn.AND), inside), at, g.scalar(outside)
+            )
+        pixels = g.add(ops.Gather(0), table, at)
+        if weights := [tap.weight for tap in taps if tap.weight is not None]:
+            weight = functools.reduce(functools.partial(g.apply, Fn.MUL), weights)
+            pixels = g.apply(Fn.MUL, pixels, g.reshape(weight, (*weight.shape, 1)))
+        yield pixels
 
 
 def _interpolated(g: ModelBuilder, x: Value, axes: Sequence[Sequence[Tap]]) -> Value:
-    """The taps' first axis is the batch."""
-    pictures = g.positions(x.shape[0], 0, axes[0][0].position.rank)
-    return functools.reduce(functools.partial(g.apply, Fn.ADD), weighted_pixels(g, x, pictures, axes))
+    """The taps' first axis is the batch. They are stacked, so that one reduction adds up all their pixels."""
+    shape, count = axes[0][0].position.shape, len(axes)
+
+    def stacked(parts: Sequence[Value | None], axis: int) -> Value | None:
+        spread = [g.reshape(part, shape + (1,) * count) for part in parts if part is not None]
+        return g.concat(spread, axis) if spread else None
+
+    stacks = []
+    for axis, taps in enumerate(axes, len(shape)):
+        position, weight, inside = (stacked(parts, axis) for parts in zip(*taps, strict=True))
+        assert position is not None
+        stacks.append([Tap(position, weight, inside)])
+    (terms,) = weighted_pixels(g, x, g.positions(x.shape[0], 0, len(shape) + count), stacks)
+    summed = [axis for axis, taps in enumerate(axes, len(shape)) if len(taps) > 1]
+    return g.reshape(reduce(g, terms, Fn.ADD, summed), (*shape, x.shape[1]))
 
 
 def _reflected(g: ModelBuilder, x: Value, extent: Size, *, at_centres: bool) -> Value:
