@@ -13,7 +13,7 @@ from planish.ir.kernel import Recurrence, Stage, extents
 from planish.ir.size import Size, Symbol
 from planish.schedules.builder import Lanes
 from planish.schedules.emitter import Emitter
-from planish.schedules.splitting import row_tiles
+from planish.schedules.splitting import even_size, row_tiles
 from planish.schedules.template import Machine, Staging, Template, arithmetic, layout_for
 from planish.schedules.tiles import SUMS_IN_FLIGHT, Stream, multiply, tallest_tile, zero_tile
 
@@ -30,15 +30,16 @@ class RecurrenceTemplate(Template):
         assert isinstance(anchor, Recurrence)
         counts = [len(product.gates) for product in anchor.cell.products]
         lanes = machine.lanes(anchor.cell.states[0].dtype)
-        if isinstance(batch := stage.axes[1].extent, int) and batch > 2:
-            vectors = tuple(-(-2 // gates) for gates in counts)
-            return RecurrenceTemplate(tallest_tile(machine.target, max(2, *counts)), vectors, lanes)
-        return RecurrenceTemplate(1, tuple(-(-SUMS_IN_FLIGHT // gates) for gates in counts), lanes)
+        batch, tallest = stage.axes[1].extent, tallest_tile(machine.target, 2)
+        if isinstance(batch, int) and batch <= 2:
+            return RecurrenceTemplate(1, tuple(-(-SUMS_IN_FLIGHT // gates) for gates in counts), lanes)
+        height = even_size(batch, tallest) if isinstance(batch, int) else SUMS_IN_FLIGHT // 2
+        return RecurrenceTemplate(height, (2,) * len(counts), lanes)
 
     def stagings(self, stage: Stage) -> Mapping[int, Staging]:
         anchor, unit = stage.anchor, stage.axes[2]
         assert isinstance(anchor, Recurrence)
-        order = unit, anchor.depth, anchor.gate
+        order = (unit, anchor.depth, anchor.gate) if self.height == 1 else (unit, anchor.gate, anchor.depth)
         return {
             number: Staging(layout_for(stage.operands[number], order, unit, vectors * self.lanes))
             for number, vectors in enumerate(self.vectors, len(anchor.cell.states))
@@ -101,16 +102,21 @@ class _Recurrence:
         b, anchor, lanes, product = self.b, self.anchor, self.config.lanes, self.cell.products[number]
         weights, width = self.weights[number].element, self.config.vectors[number] * lanes
         assert isinstance(weights, Load)
-        columns = [(gate, at) for gate in range(len(product.gates)) for at in range(0, width, lanes)]
-        tile = zero_tile(b, self.dtype, lanes, height, len(columns))
         panel = sizes.substitute(weights.index[0], {anchor.depth: 0, self.unit: block * width})
-        vectors = [sizes.substitute(panel, {anchor.gate: gate}) + at for gate, at in columns]
         left = Stream(self.memories[product.source], [row * self.line for row in range(height)], 1)
-        right = Stream(b.memories[weights.tensor], vectors, sizes.stride(weights.index[0], anchor.depth) or 0)
-        multiply(b, tile, anchor.depth.extent, left, right)
-        for row, sums in enumerate(tile):
-            for (gate, at), total in zip(columns, sums, strict=True):
-                b.write(self.memories[product.gates[gate]], row * self.line + block * width + at, total)
+        step, gates = sizes.stride(weights.index[0], anchor.depth) or 0, range(len(product.gates))
+        # A short tile takes several gates at once, to keep enough sums in flight.
+        together = max(SUMS_IN_FLIGHT * lanes // (height * width), 1)
+        for first in gates[::together]:
+            columns = [
+                (gate, at) for gate in gates[first : first + together] for at in range(0, width, lanes)
+            ]
+            tile = zero_tile(b, self.dtype, lanes, height, len(columns))
+            vectors = [sizes.substitute(panel, {anchor.gate: gate}) + at for gate, at in columns]
+            multiply(b, tile, anchor.depth.extent, left, Stream(b.memories[weights.tensor], vectors, step))
+            for row, sums in enumerate(tile):
+                for (gate, at), total in zip(columns, sums, strict=True):
+                    b.write(self.memories[product.gates[gate]], row * self.line + block * width + at, total)
 
     def _filled(self, roots: list[Expr], point: dict[Symbol, Size], place: Size) -> list[Expr]:
         """Expressions of the cell, with what its slots stand for at one vector."""
