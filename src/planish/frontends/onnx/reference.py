@@ -54,7 +54,7 @@ def operator_table() -> str:
     count = len(standard & set(OPERATORS))
     numbers = {"count": count, "known": len(standard), "others": len(OPERATORS) - count}
     lines = [_INTRODUCTION.format(oldest=OLDEST_OPSET, types=textwrap.fill(types, 95), **numbers)]
-    for family in FAMILIES:
+    for family in sorted(FAMILIES, key=lambda family: family.title):
         by_note: dict[str, list[str]] = {}
         for name, operator in sorted(family.operators.items()):
             by_note.setdefault(operator.note, []).append(f"`{name}`")

@@ -16,7 +16,7 @@ from planish.frontends.onnx.operators.reductions import reduce
 from planish.frontends.onnx.operators.sampling import Tap, clamped, weighted_pixels, whole
 from planish.ir.dtype import DType
 from planish.ir.expression import Fn
-from planish.ir.size import Size
+from planish.ir.size import Size, Symbol
 from planish.ir.tensor import Value
 from planish.ops.base import require
 
@@ -24,6 +24,7 @@ family = Family("Regions of interest")
 
 _RANK = 5  # Without the channels.
 _MOST_SAMPLES = 1 << 12  # Along one side of one bin.
+_USUAL_SAMPLES = 2  # So few that vectors had better run across the channels.
 
 
 def _column(g: ModelBuilder, regions: Value, number: int) -> Value:
@@ -42,7 +43,9 @@ def _largest(g: ModelBuilder, counts: Value) -> Size:
     if (known := g.known_sizes(largest)) is not None:
         g.assume_at_most(known[0], _MOST_SAMPLES, "needs regions of a plausible size")
         return known[0]
-    return g.measure(largest, low=1, high=_MOST_SAMPLES, need="needs regions of a plausible size")
+    symbol = Symbol(g.symbol().name, 1, _MOST_SAMPLES, _USUAL_SAMPLES)
+    g.add(ops.Measure(symbol, f"{g.subject} needs regions of a plausible size"), largest)
+    return symbol
 
 
 def _pooled(
@@ -89,7 +92,7 @@ def _roi_align(g: ModelBuilder, node: Call) -> Value:
         fraction = g.apply(Fn.SUB, at, floor)
         axes.append([Tap(low, g.apply(Fn.SUB, 1, fraction), inside), Tap(high, fraction, inside)])
         counts.append(g.apply(Fn.MAX, count, 0))
-    # The largest of a sample is that of its four weighted pixels, as in the standard's own tests.
+    # A maximum is over each sample's four weighted pixels, as in the standard's reference implementation.
     terms = weighted_pixels(g, x, g.along(_pictures(g, numbers, x.shape[0]), 0, _RANK), axes)
     samples = functools.reduce(functools.partial(g.apply, function), terms)
     total = g.apply(Fn.MUL, *counts)

@@ -27,7 +27,7 @@ family = Family("Signals")
 _DIRECT = 64  # Up to this length, one product is the fastest.
 _LONGEST_DIRECT = 1024
 _LONGEST = 1 << 22
-_SYMBOLIC = "A transform of symbolic length takes quadratic time; the signal of `STFT` may have any length."
+_SYMBOLIC = "A symbolic transform length takes quadratic time. The signal length of `STFT` does not."
 
 
 def _roots(turns: Array, n: int) -> Array:

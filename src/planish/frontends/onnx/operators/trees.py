@@ -98,7 +98,9 @@ def _transformed(g: ModelBuilder, y: Value, transform: int) -> Value:
     if transform == 3:  # A softmax that leaves zeros out.
         zero = g.apply(Fn.EQUAL, y, 0)
         return g.apply(Fn.SELECT, zero, 0, g.add(ops.Softmax(1), g.apply(Fn.SELECT, zero, -np.inf, y)))
-    return y if transform == 0 else g.add(ops.Softmax(1), y) if transform == 1 else g.apply(Fn.SIGMOID, y)
+    if transform == 2:
+        return g.apply(Fn.SIGMOID, y)
+    return g.add(ops.Softmax(1), y) if transform else y
 
 
 @family.converts(
