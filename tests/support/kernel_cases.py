@@ -196,6 +196,19 @@ def fast_convolutions(g):
     g.expect("groups", g.conv(g.given(1, 96, 16, 16), 96, (3, 3), 3, before=1))
 
 
+def narrow_weights(g):
+    """They stay 16 bits wide, and are widened as they are read."""
+    for dtype in (DType.F16, DType.BF16):
+
+        def weights(*shape, dtype=dtype):
+            return g.cast(g.cast(g.weights(*shape), dtype), DType.F32)
+
+        g.expect(f"{dtype} rows", g.matmul(g.given(N, 131), weights(131, 133)))
+        g.expect(f"{dtype} one row", g.matmul(g.given(1, 131), g.transpose(weights(133, 131), (1, 0))))
+        g.expect(f"{dtype} one column", g.matmul(g.given(3, 16411), weights(16411, 1)))
+        g.expect(f"{dtype} on the left", g.matmul(weights(131, 133), g.given(133, 9)))
+
+
 def few_columns(g):
     g.expect("matrix times vector", g.matmul(g.given(37, 203), g.given(203, 1)))
     g.expect("transposed and batched", g.matmul(g.transpose(g.given(2, 67, 5), (0, 2, 1)), g.given(2, 67, 2)))
@@ -308,7 +321,7 @@ FAMILIES = {
     for build in (
         *(movement, gathers, rows, sorts, scatters, long_sums, products, large_products, symbolic_products),
         *(convolutions, grouped_convolutions, wide_convolutions, symbolic_convolutions),
-        *(fast_convolutions, few_columns),
+        *(fast_convolutions, few_columns, narrow_weights),
         *(windows, separable_blocks, attention, masked_attention, recurrences, other_cells),
     )
 } | {"exact_convolutions": Family(wide_convolutions, fast_algorithms=False)}

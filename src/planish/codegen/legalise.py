@@ -8,7 +8,7 @@ import numpy as np
 
 from planish.ir.dtype import DType
 from planish.ir.expression import Fn
-from planish.ir.loop import Call, Intrinsic, Number, Term, Type
+from planish.ir.loop import Call, Intrinsic, Number, Read, Term, Type
 
 _MOVES = (Fn.SELECT, Fn.BITCAST, Intrinsic.SPLAT, Intrinsic.LANE)
 _ONE_SIDED: dict[Fn | Intrinsic, Intrinsic] = {Fn.MAX: Intrinsic.LARGER, Fn.MIN: Intrinsic.SMALLER}
@@ -22,12 +22,18 @@ def legalise(term: Term) -> Term:
     Machines' own maximum passes NaN from one side only, which is enough beside a number.
 
         max(x, 0)      ->      larger(0, x)
+
+    They also widen a vector as they load it, which is a read of another type than its memory's.
     """
     if isinstance(term, Number) and _is_bits(term):
         bits = np.asarray(term.value).astype(term.type.dtype.numpy).view(f"u{term.type.dtype.bytes}")
         return Number(int(bits), term.type)
     if not isinstance(term, Call):
         return term
+    if term.function is Fn.CAST and term.type.dtype is DType.F32 and term.type.lanes > 1:
+        read = term.arguments[0]
+        if isinstance(read, Read) and read.type.dtype.is_half and read.count is None and read.stride == 1:
+            return Read(read.memory, read.offset, term.type)
     arguments = tuple(map(legalise, term.arguments))
     if term.function in _ONE_SIDED and term.type.dtype in (DType.F32, DType.F64):
         for bound, other in (arguments, arguments[::-1]):

@@ -55,6 +55,8 @@ class Printer:
                 element = f"{term.memory.name}[{self.size(term.offset)}]"
                 if term.type.lanes == 1:
                     return element
+                if term.type.dtype is not term.memory.dtype:
+                    return f"pl_load_{dialect.suffix(Type(term.memory.dtype))}_as_vf(&{element})"
                 if term.stride != 1:
                     return f"pl_load_strided_vf(&{element}, {self.size(term.stride)})"
                 return self._vector_access("load", term.type, f"&{element}", term.count)

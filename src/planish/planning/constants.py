@@ -9,7 +9,7 @@ import numpy as np
 
 from planish.ir import expression as ex
 from planish.ir import size as sizes
-from planish.ir.dtype import Array
+from planish.ir.dtype import Array, DType
 from planish.ir.kernel import Operand, extents
 from planish.ir.tensor import Value
 
@@ -36,12 +36,17 @@ def transformed(array: Array, matrices: Sequence[tuple[int, Sequence[Sequence[Fr
 
 
 def constant_operand(operand: Operand, constants: Mapping[Value, Array]) -> Array | None:
-    """The operand's elements without copying them, if it is a strided view of a constant."""
+    """The operand's elements without copying them, if it is a strided view of a constant.
+
+    Where the operand widens 16-bit floats to float32, these are the narrow ones.
+    """
     load, shape = operand.value, [n for n in extents(operand.axes) if isinstance(n, int)]
     if len(shape) < len(operand.axes) or 0 in shape:
         return None
     if isinstance(load, ex.Literal):
         return np.broadcast_to(np.asarray(load.value, load.dtype.numpy), shape)
+    if isinstance(load, ex.Apply) and load.function is ex.Fn.CAST and load.dtype is DType.F32:
+        load = load.arguments[0] if load.arguments[0].dtype.is_half else load
     if not isinstance(load, ex.Load) or load.tensor not in constants:
         return None
     array = constants[load.tensor]

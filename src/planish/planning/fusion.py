@@ -50,7 +50,7 @@ class _Read:
 def fuse(graph: Graph, limits: Limits) -> Fusion:
     lowered = lower(graph)
     declined, region = dict(lowered.pinned), regions(lowered.controls)
-    counted = _fuse_loads(lowered.kernels, region, limits, declined)
+    counted = _fuse_loads(lowered, region, limits, declined)
     kernels = fuse_epilogues(counted, region, set(lowered.pinned), limits, declined)
     return Fusion(
         kernels,
@@ -64,9 +64,10 @@ def fuse(graph: Graph, limits: Limits) -> Fusion:
 
 
 def _fuse_loads(
-    kernels: Sequence[Kernel], region: Sequence[int], limits: Limits, declined: dict[Value, str]
+    lowered: Lowered, region: Sequence[int], limits: Limits, declined: dict[Value, str]
 ) -> list[tuple[Kernel, int]]:
     """Go backwards, so that a tensor's readers are known when it is decided. Also counts kernels' ops."""
+    kernels = lowered.kernels
     writers = Counter(tensor for kernel in kernels for tensor in kernel.stage.writes)
     after_anchor = _after_anchors(kernels)
     reads: defaultdict[Value, dict[_Read, None]] = defaultdict(dict)
@@ -85,7 +86,9 @@ def _fuse_loads(
                 declined[tensor] = "it is stored piece by piece"
             elif any(region[read.draft.section] != region[kernel.section] for read in readers):
                 declined[tensor] = ACROSS_CONTROL
-            elif reason := _repeats_work(store, readers, tensor in after_anchor):
+            elif not _widens(store.value, lowered) and (
+                reason := _repeats_work(store, readers, tensor in after_anchor)
+            ):
                 declined[tensor] = reason
             else:
                 bodies = [
@@ -118,6 +121,12 @@ def _after_anchors(kernels: Iterable[Kernel]) -> set[Value]:
         if not isinstance(stage.anchor, Map) or any(x in found and x.count == count for x in stage.reads):
             found.update(stage.writes)
     return found
+
+
+def _widens(value: Expr, lowered: Lowered) -> bool:
+    """Whether it is a constant, cast. Each reader does that itself, so that no wide copy is ever made."""
+    source = value.arguments[0] if isinstance(value, ex.Apply) and value.function is ex.Fn.CAST else None
+    return isinstance(source, Load) and source.tensor in lowered.constants
 
 
 def _repeats_work(store: Store, readers: list[_Read], after_anchor: bool) -> str | None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from planish.ir import expression as ex
 from planish.ir import size as sizes
 from planish.ir.control import regions
-from planish.ir.dtype import Array
+from planish.ir.dtype import Array, DType
 from planish.ir.expression import Expr, Load
 from planish.ir.kernel import Axes, Kernel, Map, Operand, Stage, Store, axes_for
 from planish.ir.layout import Layout
@@ -64,6 +64,11 @@ def _enlarged_into_outputs(fusion: Fusion) -> list[Value]:
     ]
 
 
+def _is_wide(constant: Array | None) -> bool:
+    """Whether a template may transform an operand. That would double 16-bit weights, and then some."""
+    return constant is not None and not DType.of(constant.dtype).is_half
+
+
 class _Planner:
     def __init__(self, fusion: Fusion, machine: Machine, public: Iterable[Value]) -> None:
         self.constants = fusion.constants
@@ -88,7 +93,7 @@ class _Planner:
         stage = dataclasses.replace(stage, stores=tuple(stores))
 
         arrays = [constant_operand(operand, self.constants) for operand in logical.operands]
-        template = choose_template(stage, self.machine, [array is not None for array in arrays])
+        template = choose_template(stage, self.machine, [_is_wide(array) for array in arrays])
         ready = list(stage.operands)
         for number, staging in template.stagings(stage).items():
             operand = stage.operands[number]
@@ -115,7 +120,7 @@ class _Planner:
         name = f"staged {len(self.staged)}"
         while name in self.names:
             name += "'"
-        value = Value(name, operand.value.dtype, shape)
+        value = Value(name, operand.value.dtype if array is None else DType.of(array.dtype), shape)
         if array is not None:
             array = layout.pack(array[tuple(slice(None) if keep else slice(1) for keep in kept)])
         self.placements[name] = Placement(value, layout, array)
@@ -126,7 +131,9 @@ class _Planner:
             self.kernels.append(
                 (dataclasses.replace(reader, stage=stage), choose_template(stage, self.machine, []))
             )
-        return Operand(operand.axes, Load(tensor, offset, tensor.dtype), operand.index)
+        return Operand(
+            operand.axes, ex.cast(Load(tensor, offset, tensor.dtype), operand.value.dtype), operand.index
+        )
 
     def _at(self, value: Value, index: Sequence[Size]) -> tuple[Value, tuple[Size]]:
         """The flat tensor that holds a value, and an element's offset in it."""

@@ -60,7 +60,7 @@ def axis_order(stage: Stage) -> Axes:
 
 
 def choose_template(stage: Stage, machine: Machine, constant: Sequence[bool]) -> Template:
-    """The default template and config. `constant` tells which operands are known when compiling."""
+    """The default template and config. `constant` tells which operands may be transformed when compiling."""
     match stage.anchor:
         case Map():
             return MapTemplate.default(stage)

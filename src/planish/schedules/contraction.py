@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from planish.ir import expression as ex
 from planish.ir import size as sizes
 from planish.ir.axes import Nest
 from planish.ir.expression import Expr, Load
@@ -134,8 +135,7 @@ def _depth_order(left: Expr, anchor: Contraction) -> Axes:
 class _Product:
     def __init__(self, config: ContractionTemplate, stage: Stage, anchor: Contraction, b: Emitter) -> None:
         self.config, self.stage, self.anchor, self.b = config, stage, anchor, b
-        left, right = (operand.element for operand in stage.operands)
-        assert isinstance(left, Load) and isinstance(right, Load)
+        (left,), (right,) = (ex.loads(operand.element) for operand in stage.operands)
         self.left, self.right = b.memories[left.tensor], b.memories[right.tensor]
         self.rows = sizes.product(extents(anchor.rows))
         self.length = sizes.product(extents(anchor.depth))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from planish.ir import expression as ex
 from planish.ir import size as sizes
-from planish.ir.expression import Expr, Load
+from planish.ir.expression import Expr
 from planish.ir.kernel import Recurrence, Stage, extents
 from planish.ir.size import Size, Symbol
 from planish.schedules.builder import Lanes
@@ -100,8 +100,7 @@ class _Recurrence:
 
     def _multiply(self, number: int, height: int, block: Size) -> None:
         b, anchor, lanes, product = self.b, self.anchor, self.config.lanes, self.cell.products[number]
-        weights, width = self.weights[number].element, self.config.vectors[number] * lanes
-        assert isinstance(weights, Load)
+        (weights,), width = ex.loads(self.weights[number].element), self.config.vectors[number] * lanes
         panel = sizes.substitute(weights.index[0], {anchor.depth: 0, self.unit: block * width})
         left = Stream(self.memories[product.source], [row * self.line for row in range(height)], 1)
         step, gates = sizes.stride(weights.index[0], anchor.depth) or 0, range(len(product.gates))

@@ -47,7 +47,7 @@ class Template:
         return type(self).__name__.removesuffix("Template").lower()
 
     def stagings(self, stage: Stage) -> Mapping[int, Staging]:
-        """By operand number. `build` sees those operands as plain loads."""
+        """By operand number. `build` sees those operands as plain loads, widened if they are narrow."""
         return {}
 
     def build(self, stage: Stage, b: Emitter, machine: Machine) -> Size:

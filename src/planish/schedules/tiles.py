@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from planish.ir import loop
 from planish.ir import size as sizes
 from planish.ir.dtype import DType
-from planish.ir.loop import Intrinsic, Memory, Type, Variable
+from planish.ir.expression import Fn
+from planish.ir.loop import Intrinsic, Memory, Term, Type, Variable
 from planish.ir.size import Size
 from planish.schedules.builder import Builder, call, splat, zero
 from planish.targets import Target
@@ -84,13 +85,16 @@ def multiply(
         if ahead is not None:
             for offset in ahead.offsets:
                 b.emit(loop.Prefetch(ahead.memory, offset + k * ahead.step, False))
-        vectors = [b.let(loop.Read(right.memory, offset + k * right.step, kind)) for offset in right.offsets]
+        vectors = [b.let(_read(right.memory, offset + k * right.step, kind)) for offset in right.offsets]
         for row, offset in zip(tile, left.offsets, strict=True):
-            scalar = b.let(
-                splat(loop.Read(left.memory, offset + k * left.step, Type(kind.dtype)), kind.lanes)
-            )
+            scalar = b.let(splat(_read(left.memory, offset + k * left.step, Type(kind.dtype)), kind.lanes))
             for total, vector in zip(row, vectors, strict=True):
                 b.assign(total, call(Intrinsic.FMA, scalar, vector, total))
+
+
+def _read(memory: Memory, offset: Size, kind: Type) -> Term:
+    stored = loop.Read(memory, offset, Type(memory.dtype, kind.lanes))
+    return stored if stored.type == kind else loop.Call(Fn.CAST, (stored,), kind)
 
 
 def multiply_from_memory(b: Builder, tile: Tile, depth: Size, left: Stream, right: Stream) -> None:

@@ -217,7 +217,7 @@ PL_WIDENED_INTEGER(vi32, int32_t, pl_vm, 0)
 PL_WIDENED(vbf16, uint16_t)
 PL_WIDENED(vf16, uint16_t)
 
-/* These give the same bits as their scalar forms. */
+/* These give the same bits as their scalar forms, but for what a NaN carries. */
 PL_INLINE pl_vf pl_vbf16_to_vf(pl_vm a) { return (pl_vf)((pl_vu)a << 16); }
 
 PL_INLINE pl_vm pl_vf_to_vbf16(pl_vf a)
@@ -226,6 +226,26 @@ PL_INLINE pl_vm pl_vf_to_vbf16(pl_vf a)
     return pl_select_vbf16(a != a, (pl_vm)(bits >> 16 | 0x40), (pl_vm)((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
 }
 
+typedef short pl_halves __attribute__((vector_size(2 * PL_LANES), aligned(2), may_alias));
+
+#if PL_AVX2 && defined(__F16C__)
+PL_INLINE pl_vf pl_vf16_to_vf(pl_vm a)
+{
+    typedef int32_t half_vector __attribute__((vector_size(16)));
+    const half_vector low = {a[0], a[1], a[2], a[3]}, high = {a[4], a[5], a[6], a[7]};
+    return __builtin_ia32_vcvtph2ps256(__builtin_ia32_packusdw128(low, high));
+}
+
+PL_INLINE pl_vm pl_vf_to_vf16(pl_vf a)
+{
+    const pl_halves halves = __builtin_ia32_vcvtps2ph256(a, 0);
+#if defined(__clang__)
+    return __builtin_convertvector(halves, pl_vm) & 0xffff;
+#else
+    return __builtin_ia32_pmovzxwd256(halves);
+#endif
+}
+#else
 PL_INLINE pl_vf pl_vf16_to_vf(pl_vm a)
 {
     const pl_vm size = a & 0x7fff, normal = (size << 13) + 0x38000000 + ((size >= 0x7c00) & 0x38000000);
@@ -239,5 +259,22 @@ PL_INLINE pl_vm pl_vf_to_vf16(pl_vf a)
     const pl_vm finite = pl_select_vf16(size < 0x38800000, small, (size - 0x37fff001 + (size >> 13 & 1)) >> 13);
     return pl_select_vf16(size >= 0x47800000, 0x7c00 | ((a != a) & 0x200), finite) | ((pl_vm)a >> 16 & 0x8000);
 }
+#endif
+
+/* Weights are widened inside a tile's loop, where every instruction counts. */
+PL_INLINE pl_vf pl_load_f16_as_vf(const uint16_t *p)
+{
+#if PL_AVX2 && defined(__F16C__)
+    return __builtin_ia32_vcvtph2ps256(*(const pl_halves *)p);
+#elif PL_AVX512
+    return __builtin_ia32_vcvtph2ps512_mask(*(const pl_halves *)p, pl_splat_vf(0), 0xffff, 4);
+#elif PL_NEON
+    return (pl_vf)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p)));
+#else
+    return pl_vf16_to_vf(pl_load_vf16(p));
+#endif
+}
+
+PL_INLINE pl_vf pl_load_bf16_as_vf(const uint16_t *p) { return pl_vbf16_to_vf(pl_load_vbf16(p)); }
 
 #endif
