@@ -115,3 +115,8 @@ def test_check_compiles_for_each_set_of_inputs():
     assert report.ok and [trial.outputs[0].shape for trial in report.trials] == [(4, 5), (3, 4)]
     with pytest.raises(planish.PlanishError, match="pass inputs="):
         planish.check(dynamic_models.summed())
+
+
+def test_a_deciding_input_of_the_wrong_shape_is_refused_as_any_other_input_is():
+    with pytest.raises(planish.PlanishError, match=r"'axes' has shape \(2,\), but the model takes \(1,\)"):
+        planish.compile(dynamic_models.summed())(X, [0, 1])

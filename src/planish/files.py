@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,23 @@ def as_path(path: object, what: str) -> Path:
     if not text or "\0" in text:
         raise PlanishError(f"{text!r} is not a valid path for {what}")
     return Path(text)
+
+
+def what_it_is(content: bytes) -> tuple[str, str] | None:
+    """What a failed download leaves in place of a binary file, from its first bytes; and the way out."""
+    start = content[:512].removeprefix(codecs.BOM_UTF8).strip()
+    again = "download or write it again"
+    if not content:
+        return "is empty", again
+    if not any(content[:512]):
+        return "starts with nothing but zeros, as an unfinished download may", again
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the file itself", "run `git lfs pull` in its repository"
+    if start.lower().startswith((b"<!", b"<html", b"<head", b"<?xml")):
+        return "is an HTML page", "download the raw file, not the page that shows it"
+    if start.isascii() and (words := " ".join(start.decode().split())) and words.isprintable():
+        return f"is text, which starts {words[:40]!r}", f"it must be binary; {again}"
+    return None
 
 
 @contextmanager

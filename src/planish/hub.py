@@ -18,6 +18,11 @@ def is_hub_path(path: object) -> bool:
 def local_path(path: object) -> Path:
     """The path itself; or, for a file on the Hub, a downloaded copy that has its external data beside it."""
     local = as_path(path, "the model")
+    if str(local).startswith(("http:/", "https:/")):
+        raise PlanishError(
+            "the model is given as a web address, which planish does not fetch",
+            "download the file first; one on the Hugging Face Hub can be named hf://owner/repo/file",
+        )
     if not is_hub_path(path):
         return local
     parts = local.parts[1:]  # `Path` has already merged the scheme's two slashes.

@@ -39,18 +39,18 @@ class TensorInfo:
     dtype: np.dtype[Any] | None
     shape: tuple[int | str, ...] | None  # A symbolic size is its name, or an expression such as "2*seq".
 
-    @staticmethod
-    def of(value: Value) -> TensorInfo:
-        shape = tuple(size if isinstance(size, int) else str(size) for size in value.shape)
-        return TensorInfo(value.name, value.dtype.numpy, shape)
-
-    @staticmethod
-    def declared(port: Port) -> TensorInfo:
-        return TensorInfo(port.name, None if port.dtype is None else port.dtype.numpy, port.shape)
-
     def __str__(self) -> str:
         dtype = "?" if self.dtype is None else self.dtype
         return f"{self.name!r}: {dtype} {'(...)' if self.shape is None else shape_text(self.shape)}"
+
+
+def describe(value: Value) -> TensorInfo:
+    shape = tuple(size if isinstance(size, int) else str(size) for size in value.shape)
+    return TensorInfo(value.name, value.dtype.numpy, shape)
+
+
+def _declared(port: Port) -> TensorInfo:
+    return TensorInfo(port.name, None if port.dtype is None else port.dtype.numpy, port.shape)
 
 
 class Module:
@@ -66,11 +66,11 @@ class Module:
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
-        return tuple(map(TensorInfo.of, self._interface.inputs))
+        return tuple(map(describe, self._interface.inputs))
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return tuple(map(TensorInfo.of, self._interface.outputs))
+        return tuple(map(describe, self._interface.outputs))
 
     @property
     def kernels(self) -> tuple[KernelInfo, ...]:
@@ -166,11 +166,11 @@ class SpecialisingModule(Module):
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
-        return tuple(map(TensorInfo.declared, self._signature.inputs))
+        return tuple(map(_declared, self._signature.inputs))
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return tuple(map(TensorInfo.declared, self._signature.outputs))
+        return tuple(map(_declared, self._signature.outputs))
 
     @property
     def kernels(self) -> tuple[KernelInfo, ...]:
@@ -193,12 +193,6 @@ class SpecialisingModule(Module):
         self, inputs: Mapping[str, Any], *, out: Mapping[str, Array] | None = None, runs: int | None = None
     ) -> Profile:
         return self._select(inputs).profile(inputs, out=out, runs=runs)
-
-    @property
-    def specialised(self) -> tuple[str, ...]:
-        """The inputs whose values decided the latest call's code."""
-        latest = self._latest
-        return () if latest is None else tuple(name for name, _ in latest._interface.specialised)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the one variant that has been compiled. Once loaded, it refuses inputs that need another."""
@@ -224,6 +218,12 @@ class SpecialisingModule(Module):
         if not self._closed:
             self._latest = variant
         return variant
+
+
+def specialised_inputs(module: Module) -> tuple[str, ...]:
+    """The inputs whose values decided the code of a module's latest call."""
+    latest = module._latest if isinstance(module, SpecialisingModule) else module
+    return () if latest is None else tuple(name for name, _ in latest._interface.specialised)
 
 
 def compile(

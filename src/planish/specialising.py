@@ -25,6 +25,7 @@ from planish.ir.graph import Graph
 from planish.ir.tensor import Value
 from planish.options import CompileOptions
 from planish.runtime import arguments
+from planish.runtime.binding import shape_text
 from planish.runtime.image import Image
 
 T = TypeVar("T")
@@ -55,6 +56,7 @@ class OpenModel:
             self.source = copy.deepcopy(model)
             self.signature = declared_signature(model)
         self._inputs = {x.name: Value(x.name, x.dtype or DType.F32, ()) for x in self.signature.inputs}
+        self._shapes = {x.name: x.shape for x in self.signature.inputs}
 
     def answer(self, question: Question, given: Mapping[str, object]) -> Choices:
         values = {
@@ -97,7 +99,16 @@ class OpenModel:
             raise PlanishError(f"input {name!r} is missing", "it decides the code, so compiling needs it")
         if given[name] is None:
             raise PlanishError(f"input {name!r} is None, but the model takes a tensor")
-        return arguments.as_array(self._inputs[name], given[name])
+        array = arguments.as_array(self._inputs[name], given[name])
+        declared = self._shapes[name]
+        if declared is not None and (
+            len(declared) != array.ndim
+            or any(isinstance(n, int) and n != m for n, m in zip(declared, array.shape, strict=True))
+        ):
+            raise PlanishError(
+                f"input {name!r} has shape {array.shape}, but the model takes {shape_text(declared)}"
+            )
+        return array
 
 
 @dataclass

@@ -7,6 +7,7 @@ from support import node_cases
 from support.structural import structural_inputs
 
 import planish
+from planish.module import specialised_inputs
 
 NAMES = node_cases.names()
 
@@ -40,7 +41,7 @@ def test_node(name):
     for inputs, expected in case.data_sets:
         case.compare(expected, prepared.run(inputs))
         # The compiler sees no input's value but these, so everything else went through the code.
-        folded = set(getattr(prepared.module, "specialised", ())) - allowed
+        folded = set(specialised_inputs(prepared.module)) - allowed
         assert not folded, f"the data inputs {sorted(folded)} were folded as constants"
 
 

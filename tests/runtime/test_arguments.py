@@ -166,3 +166,8 @@ def test_an_unfit_out_is_refused(pair):
         with pytest.raises(PlanishError, match=message):
             module.run({"a": a, "b": b}, out=out)
     assert not good.any()
+
+
+def test_a_file_s_name_is_not_taken_for_its_array():
+    with pytest.raises(PlanishError, match="text or a path"):
+        handmade.module(handmade.copy())("x.npy")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import inspect
-import itertools
 import os
 import runpy
 import sys
@@ -18,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from planish.checking.report import ONNX_RUNTIME
 from planish.checking.subject import Subject
 from planish.errors import PlanishError
 from planish.files import as_path
@@ -26,8 +26,9 @@ from planish.ir.dtype import Array, DType
 from planish.ir.program import Interface
 from planish.ir.tensor import Value
 from planish.ops import evaluate_graph
+from planish.peers import import_onnxruntime, onnxruntime_outputs
 from planish.runtime import arguments
-from planish.tensor_files import read_tensors
+from planish.tensor_files import SUFFIXES, numbered_tensors, read_tensors
 
 Inputs = Mapping[str, Any]
 Expect = Callable[
@@ -108,7 +109,7 @@ def open_golden(choice: Any) -> Golden:
         raise PlanishError(f"golden values cannot come from a {type(choice).__name__}", _CHOICES)
     if choice == "onnxruntime":
         _require("onnxruntime", "pip install 'planish[onnxruntime]'")
-        return Computed("ONNX Runtime", _onnxruntime)
+        return Computed(ONNX_RUNTIME, _onnxruntime)
     return _from_path(as_path(choice, "the golden values"))
 
 
@@ -179,19 +180,28 @@ def _from_path(path: Path) -> Golden:
     if path.suffix == ".pt2":
         _require("torch", "pip install torch")
         return Computed(f"PyTorch ({name})", lambda subject: _load_exported(path))
+    if path.suffix not in SUFFIXES:
+        raise PlanishError(f"golden values cannot come from {name}", _CHOICES)
     return Saved(name, partial(_read_file, read_tensors(path)))
 
 
 def _load_function(script: str, name: str) -> Expect:
-    sys.path.insert(0, folder := os.path.dirname(os.path.abspath(script)))  # As Python does for a script.
-    try:
-        with _failing_as(repr(script), None):
-            function: Expect | None = runpy.run_path(script).get(name)
-    finally:
-        sys.path.remove(folder)
+    folder = os.path.dirname(os.path.abspath(script))
+    with _importing_from(folder), _failing_as(repr(script), None):
+        function: Expect | None = runpy.run_path(script).get(name)
     if not callable(function):
         raise PlanishError(f"{script!r} defines no function {name!r}")
-    return function
+    return _importing_from(folder)(function)
+
+
+@contextmanager
+def _importing_from(folder: str) -> Iterator[None]:
+    """A script finds the modules beside it, as when Python runs it."""
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
 
 
 def _read_file(
@@ -205,8 +215,7 @@ def _read_file(
 
 def _read_test_sets(folder: Path, interface: Interface | Signature) -> list[tuple[Inputs, Any]]:
     def read(files: Path, kind: str, values: Sequence[arguments.Named]) -> dict[str, Array]:
-        paths = itertools.takewhile(os.path.exists, (files / f"{kind}_{n}.pb" for n in itertools.count()))
-        tensors, names = [read_tensors(path)[0] for path in paths], [value.name for value in values]
+        tensors, names = numbered_tensors(files, kind), [value.name for value in values]
         if len(tensors) > len(names):
             raise PlanishError(f"{str(files)!r} has {len(tensors)} {kind}s, but the model has {len(names)}")
         if not tensors and kind == "output":
@@ -218,16 +227,14 @@ def _read_test_sets(folder: Path, interface: Interface | Signature) -> list[tupl
 
 
 def _onnxruntime(subject: Subject) -> Expect:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    onnxruntime = importlib.import_module("onnxruntime")
+    onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     # Its own rewrites have faults too.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = subject.threads, 4
     model = str(subject.source) if isinstance(subject.source, Path) else subject.source.SerializeToString()
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    names = [output.name for output in session.get_outputs()]
-    return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))
+    return lambda inputs: onnxruntime_outputs(session, session.run(None, inputs))
 
 
 def _load_exported(path: Path) -> Expect:

@@ -24,6 +24,11 @@ class Cause(enum.StrEnum):
     ROUNDING = enum.auto()
 
 
+ONNX_RUNTIME = "ONNX Runtime"
+
+_PEER_HINT = (
+    "a third source tells which; ONNX Runtime's random numbers differ, and its int8 sums may saturate"
+)
 _HINTS = {
     Cause.UNSTABLE: "if --threads 1 passes, it is a race; --sanitize finds reads outside a buffer",
     Cause.GOLDEN: "a second source, such as --golden onnxruntime, tells which",
@@ -133,7 +138,9 @@ class Report:
             lines.append(
                 "  hint: this is a fault of planish; --reproducer FOLDER writes a small model to report"
             )
-        return [*lines, f"  hint: {_HINTS[fault.cause]}"] if fault.cause in _HINTS else lines
+        by_peer = fault.cause is Cause.GOLDEN and self.golden == ONNX_RUNTIME
+        hint = _PEER_HINT if by_peer else _HINTS.get(fault.cause)
+        return [*lines, f"  hint: {hint}"] if hint else lines
 
 
 def _number(number: float) -> str:

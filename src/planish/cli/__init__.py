@@ -15,7 +15,11 @@ from planish.cli.terminal import EXIT_BAD_CALL, show_error
 from planish.errors import PlanishError
 
 app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"]},
 )
 for _command in (
     run.run,
@@ -26,7 +30,7 @@ for _command in (
     inspect.inspect,
     targets.targets,
 ):
-    app.command()(_command)
+    app.command(short_help=_command.__doc__)(_command)  # Otherwise the list of commands cuts it short.
 
 
 def _show_version(wanted: bool) -> None:
@@ -51,4 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         app(arguments, prog_name="planish")
     except PlanishError as error:
         show_error(str(error))
+        sys.exit(EXIT_BAD_CALL)
+    except (OSError, MemoryError) as error:  # A full disk, say, which must not pass for a failed check.
+        show_error(str(error) or "out of memory")
         sys.exit(EXIT_BAD_CALL)

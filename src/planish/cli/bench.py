@@ -52,7 +52,7 @@ def bench(
     """Time a model, alone or against other engines, whose outputs must then agree."""
     options = flags.options_from(target, shapes, dims, fast_algorithms, max_fused_ops)
     count, saved = thread_count(threads), names_saved_module(model)
-    peers = [name.strip() for names in against or () for name in names.split(",")]
+    peers = list(dict.fromkeys(against or ()))
     require_installed(peers)
     if peers and saved:
         raise PlanishError(f"{peers[0]} cannot run the saved module {model!r}", "give the original model")

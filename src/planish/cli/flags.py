@@ -43,7 +43,10 @@ Inputs = Annotated[
 DecidingInputs = Annotated[
     list[str] | None,
     typer.Option(
-        "--input", metavar="[NAME=]FILE", help="An input whose value or rank decides the code. Repeatable."
+        "--input",
+        "-i",
+        metavar="[NAME=]FILE",
+        help="An input whose value or rank decides the code. Repeatable.",
     ),
 ]
 Seed = Annotated[

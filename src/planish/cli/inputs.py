@@ -5,16 +5,18 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from planish.errors import PlanishError
+from planish.files import as_path
 from planish.ir.dtype import Array
 from planish.ir.program import Interface
 from planish.options import CompileOptions
 from planish.runtime import arguments
 from planish.runtime.binding import bind_sizes, plan_call
 from planish.samples import sample_inputs
-from planish.tensor_files import read_tensors
+from planish.tensor_files import numbered_tensors, read_tensors
 
 
 def gather_inputs(
@@ -33,6 +35,19 @@ def gather_inputs(
     return {
         value.name: arguments.convert(value, x) for value, x in zip(interface.inputs, arrays, strict=True)
     }
+
+
+@contextmanager
+def blaming_made_up_inputs(flags: Sequence[str] | None) -> Iterator[None]:
+    """Around a run, which may refuse values that the user never chose."""
+    try:
+        yield
+    except PlanishError as error:
+        if flags:
+            raise
+        raise PlanishError(
+            error.message, error.hint or "the inputs were made up; pass your own with --input"
+        ) from None
 
 
 def _pinned_sizes(interface: Interface, options: CompileOptions) -> dict[str, int]:
@@ -72,16 +87,20 @@ def read_inputs(interface: arguments.Callee, flags: Sequence[str]) -> dict[str, 
 
 def _tensors(flag: str, names: Sequence[str]) -> Iterator[tuple[str | None, Array]]:
     if os.path.isdir(flag):
-        numbered = (Path(flag, f"input_{number}.pb") for number in itertools.count())
-        if not (files := list(itertools.takewhile(os.path.exists, numbered))):
-            raise PlanishError(f"the folder {flag!r} has no input_0.pb")
-        yield from itertools.chain.from_iterable(map(read_tensors, files))
+        if not (tensors := numbered_tensors(Path(flag), "input")):
+            inner = Path(flag, "test_data_set_0")
+            hint = f"did you mean {str(inner)!r}?" if os.path.isdir(inner) else None
+            raise PlanishError(f"the folder {flag!r} has no input_0.pb", hint)
+        # The standard matches these by number, so their names need not be the model's.
+        yield from ((label if label in names else None, array) for label, array in tensors)
     elif os.path.exists(flag) or "=" not in flag:
-        yield from read_tensors(Path(flag))
+        for n, (label, array) in enumerate(read_tensors(Path(flag))):
+            unnamed = label == f"arr_{n}" and label not in names  # As `np.savez(file, x)` calls them.
+            yield None if unnamed else label, array
     else:
         # Both a name and a path may hold "=".
         name = max((n for n in names if flag.startswith(f"{n}=")), key=len, default=flag.partition("=")[0])
-        path = Path(os.path.expanduser(flag[len(name) + 1 :]))
+        path = as_path(os.path.expanduser(flag[len(name) + 1 :]), f"input {name!r}")
         tensors = read_tensors(path)
         chosen = [array for label, array in tensors if label == name or len(tensors) == 1]
         if not chosen:

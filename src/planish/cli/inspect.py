@@ -12,7 +12,7 @@ from planish.cli import flags, terminal
 from planish.cli.models import names_saved_module, open_graph, refuse_options
 from planish.errors import PlanishError
 from planish.ir.program import Interface
-from planish.module import TensorInfo
+from planish.module import describe
 from planish.options import CompileOptions, thread_count
 from planish.runtime.binding import most_workspace, shape_text
 from planish.runtime.memory import describe_bytes
@@ -111,7 +111,7 @@ def _summary(model: str, options: CompileOptions, inputs: list[str] | None, thre
 
 def _report(interface: Interface, target: str, weights_bytes: int, threads: int) -> dict[str, Any]:
     tensors = {
-        kind: [{"name": i.name, "dtype": str(i.dtype), "shape": i.shape} for i in map(TensorInfo.of, values)]
+        kind: [{"name": i.name, "dtype": str(i.dtype), "shape": i.shape} for i in map(describe, values)]
         for kind, values in (("inputs", interface.inputs), ("outputs", interface.outputs))
     }
     return {

@@ -86,6 +86,8 @@ def with_inputs(
 
 
 def inputs_needed(need: NeedsInputs) -> PlanishError:
-    hint = f"pass the input to compile for, with --input {need.names[0]}=FILE.npy"
+    hint = (
+        f"pass the input to compile for, with --input {need.names[0]}=FILE.npy (and, to run it, the others)"
+    )
     shape = f", or give its shape, as in --shape {need.names[0]}=1,3,224,224"
     return PlanishError(need.message, hint if isinstance(need, NeedsValues) else hint + shape)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from planish.cli import flags, terminal
-from planish.cli.inputs import gather_inputs
+from planish.cli.inputs import blaming_made_up_inputs, gather_inputs
 from planish.cli.models import names_saved_module, open_image, refuse_overwriting
 from planish.module import Module
 from planish.options import thread_count
@@ -48,7 +48,7 @@ def profile(
         image = open_image(model, options, inputs, step)
         fed = gather_inputs(image.interface, inputs, seed, options if names_saved_module(model) else None)
         step("timing the kernels")
-        with Module(image, count) as module:
+        with Module(image, count) as module, blaming_made_up_inputs(inputs):
             result = module.profile(fed, runs=runs)
     if html:
         result.write_html(

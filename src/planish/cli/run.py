@@ -9,8 +9,9 @@ import numpy as np
 import typer
 
 from planish.cli import flags, terminal
-from planish.cli.inputs import gather_inputs
-from planish.cli.models import names_saved_module, open_image
+from planish.cli.inputs import blaming_made_up_inputs, gather_inputs
+from planish.cli.models import names_saved_module, open_image, refuse_overwriting
+from planish.errors import PlanishError
 from planish.ir.dtype import Array
 from planish.module import Module
 from planish.options import thread_count
@@ -38,11 +39,18 @@ def run(
     """Run a model once, and summarise or write its outputs."""
     options = flags.options_from(target, shapes, dims, fast_algorithms, max_fused_ops)
     count = thread_count(threads)
+    if output:
+        refuse_overwriting(model, output)
+        if output.suffix in (".npy", ".pb"):
+            raise PlanishError(
+                f"the outputs are written as .npz, which {str(output)!r} would misname",
+                f"write -o {output.with_suffix('.npz')}",
+            )
     with terminal.progress() as step:
         image = open_image(model, options, inputs, step)
         fed = gather_inputs(image.interface, inputs, seed, options if names_saved_module(model) else None)
         step("running")
-        with Module(image, count) as module:
+        with Module(image, count) as module, blaming_made_up_inputs(inputs):
             results = module.run(fed)
         if output:
             write_npz(output, results)

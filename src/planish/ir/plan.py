@@ -179,7 +179,8 @@ def verify_plan(plan: Plan, max_buffers: int | None = None) -> None:
         if [m.dtype for m in step.function.bindings] != [b.buffer.value.dtype for b in step.bindings]:
             raise InvalidIR(f"dispatch {number} does not fit the signature of {name}")
         if max_buffers is not None and len(step.bindings) + bool(step.scalars) > max_buffers:
-            raise InvalidIR(f"{name} needs more than the target's {max_buffers} buffers")
+            cause = f"{name}, from {step.origins}, needs more than the target's {max_buffers} buffers"
+            raise InvalidIR(cause, "raise max_buffers, or pin the symbolic sizes, which take one")
         replaced = set()
         for memory, binding in zip(step.function.bindings, step.bindings, strict=True):
             buffer = binding.buffer

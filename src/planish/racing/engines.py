@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +16,7 @@ import planish
 from planish.errors import PlanishError
 from planish.ir.dtype import Array
 from planish.options import Dims, Shapes
+from planish.peers import import_onnxruntime, onnxruntime_outputs
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,7 @@ def _planish(entry: Entry) -> Runner:
 
 
 def _onnxruntime(entry: Entry) -> Runner:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    onnxruntime = importlib.import_module("onnxruntime")
+    onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = entry.threads, 1
     options.log_severity_level = 3
@@ -58,7 +57,7 @@ def _onnxruntime(entry: Entry) -> Runner:
     session = onnxruntime.InferenceSession(str(entry.model), options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     run = partial(session.run, names, entry.inputs)
-    return Runner(onnxruntime.__version__, run, lambda: dict(zip(names, run(), strict=True)))
+    return Runner(onnxruntime.__version__, run, lambda: onnxruntime_outputs(session, run()))
 
 
 def _openvino(entry: Entry) -> Runner:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
@@ -84,6 +85,11 @@ def as_array(value: Value, given: object) -> Array:
         return np.asarray(given)
     if given is None:
         raise PlanishError(f"input {value.name!r} is None, but the model takes {value.type}")
+    if isinstance(given, str | bytes | os.PathLike):
+        raise PlanishError(
+            f"input {value.name!r} is text or a path, but the model takes {value.dtype} numbers",
+            "read the file, or tokenise the text, and pass the array",
+        )
     try:
         return _from_dlpack(given) if hasattr(given, "__dlpack__") else np.asarray(given)
     except (TypeError, ValueError, RuntimeError, BufferError, OverflowError) as error:

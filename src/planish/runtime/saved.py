@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from planish.errors import PlanishError
-from planish.files import write_atomically
+from planish.files import what_it_is, write_atomically
 from planish.ir.dtype import Array
 from planish.runtime import interface_json
 from planish.runtime.image import Image, Platform
@@ -114,6 +114,8 @@ def _read_header(file: BinaryIO, name: str, length: int) -> Any:
     if not prefix:
         raise PlanishError(f"{name} is empty", _AGAIN)
     if not MAGIC.startswith(prefix[: len(MAGIC)]):
+        if found := what_it_is(prefix + file.read(512)):
+            raise PlanishError(f"{name} is not a saved planish module: it {found[0]}", found[1])
         raise PlanishError(
             f"{name} is not a saved planish module",
             "Module.save writes those; a model goes to planish.compile",
