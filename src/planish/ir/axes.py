@@ -19,11 +19,13 @@ class Nest:
     axes: Axes
     values: tuple[tuple[Symbol, Size], ...]  # Each old axis, in terms of the new.
     uses: tuple[Size, ...]
+    given: tuple[Size, ...]  # The uses as they were written, in the old axes.
 
     @staticmethod
     def of(axes: Sequence[Symbol], uses: Iterable[Size]) -> Nest:
         """The axes, without those that have one point."""
-        nest = Nest(tuple(axes), tuple((axis, axis) for axis in axes), tuple(uses))
+        given = tuple(uses)
+        nest = Nest(tuple(axes), tuple((axis, axis) for axis in axes), given, given)
         kept = tuple(axis for axis in axes if axis.extent != 1)
         return nest._changed(kept, {axis: 0 for axis in axes if axis not in kept})
 
@@ -47,7 +49,7 @@ class Nest:
         """Put innermost the axis along which an offset is contiguous. `use` is written in the old axes."""
         offset = sizes.substitute(use, dict(self.values))
         axes = sorted(self.axes, key=lambda axis: sizes.stride(offset, axis) == 1)
-        return Nest(tuple(axes), self.values, self.uses)
+        return Nest(tuple(axes), self.values, self.uses, self.given)
 
     def merged(self) -> Nest:
         """Make one loop of neighbours that every size steps through as if they were one."""
@@ -57,8 +59,14 @@ class Nest:
             strides = [(sizes.stride(use, outer), sizes.stride(use, inner)) for use in nest.uses]
             if all(a is not None and b is not None and a == b * inner.extent for a, b in strides):
                 both = sizes.axis(f"{outer}{inner}", outer.extent * inner.extent)
-                nest = nest._changed((*nest.axes[:at], both, *nest.axes[at + 2 :]), {outer: 0, inner: both})
+                joined = nest._changed((*nest.axes[:at], both, *nest.axes[at + 2 :]), {outer: 0, inner: both})
+                nest = joined if joined._is_faithful() else nest
         return nest
+
+    def _is_faithful(self) -> bool:
+        """A merge runs an axis past its end. If that is a split's remainder, it carries into the quotient."""
+        values = dict(self.values)
+        return all(sizes.substitute(a, values) == b for a, b in zip(self.given, self.uses, strict=True))
 
     def _even_division(self, division: Binary) -> tuple[Symbol, Size] | None:
         axis, divisor = division.left, division.right
@@ -68,7 +76,7 @@ class Nest:
 
     def _changed(self, axes: Axes, change: dict[Symbol, Size]) -> Nest:
         values = tuple((old, sizes.substitute(value, change)) for old, value in self.values)
-        return Nest(axes, values, tuple(sizes.substitute(use, change) for use in self.uses))
+        return Nest(axes, values, tuple(sizes.substitute(use, change) for use in self.uses), self.given)
 
 
 def _divisions(uses: Iterable[Size]) -> list[Binary]:
