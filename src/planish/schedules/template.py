@@ -59,7 +59,7 @@ def main_load(expressions: Iterable[Expr]) -> Load | None:
     """The load that reaches the most elements."""
 
     def reach(load: Load) -> int:
-        axes = (symbol for symbol in sizes.symbols(load.index[0]) if isinstance(symbol, sizes.Axis))
+        axes = {symbol for at in load.index for symbol in sizes.symbols(at) if isinstance(symbol, sizes.Axis)}
         return math.prod(sizes.typical(axis.extent) for axis in axes)
 
     return max(ex.loads(*expressions), key=reach, default=None)
