@@ -8,6 +8,7 @@ from planish import ops
 from planish.errors import InvalidIR
 from planish.frontends.dimensions import differ
 from planish.frontends.knowledge import KnowingBuilder, complexity, replaced
+from planish.ir import size as sizes
 from planish.ir.dtype import DType
 from planish.ir.expression import Fn
 from planish.ir.size import Shape, Size, Symbol
@@ -30,13 +31,13 @@ class ModelBuilder(KnowingBuilder):
     def common_shape(self, *shapes: Shape) -> Shape:
         """NumPy's rule. A symbolic extent is assumed to equal the others, and stretches only if it cannot.
 
-        A measured extent that meets one which is not measured may do either.
+        A measured extent that meets one which is not measured may do either, and so may one that is 0 or 1.
         """
         rank = max(map(len, shapes))
         result: list[Size] = []
         for extents in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
             distinct = [n for n in dict.fromkeys(extents) if n != 1]
-            distinct.sort(key=lambda n: (self.is_measured(n), complexity(n)))
+            distinct.sort(key=lambda n: (sizes.at_most(n, 1), self.is_measured(n), complexity(n)))
             rigid = [n for n in distinct if differ(n, 1)]
             chosen = distinct[0] if distinct else 1
             if rigid and differ(chosen, rigid[0]):
@@ -55,6 +56,8 @@ class ModelBuilder(KnowingBuilder):
 
     def _may_stretch(self, extent: Size, to: Size) -> bool:
         undecided = extent != to and to != 1 and not differ(extent, 1) and not differ(extent, to)
+        if undecided and extent != 1 and sizes.at_most(extent, 1) and not sizes.at_most(to, 1):
+            return True
         return undecided and self.is_measured(extent) and (differ(to, 1) or not self.is_measured(to))
 
     def _advice(self, *extents: Size) -> str:
