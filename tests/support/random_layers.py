@@ -16,6 +16,21 @@ class RandomModel(TensorSteps):
         self.steps += [self.step_binary, self.step_unary, self.step_reshape, self.step_transpose] * 2
         if self.chance(0.6):  # A few kinds of step, repeated, meet each other far more often.
             self.steps = self.random.sample(self.steps, self.pick(3, 4, 6, 9))
+        if self.chance(0.25):  # Chains of views give the hardest indices to whatever reads or stores them.
+            views = self.step_expand, self.step_reshape, self.step_transpose, self.step_slice, self.step_pad
+            anchors = (
+                self.step_reduce,
+                self.step_softmax,
+                self.step_matmul,
+                self.step_cumulate,
+                self.step_rank,
+            )
+            self.steps = [
+                *views,
+                *views[:3],
+                *self.random.sample(anchors, 2),
+                *self.random.sample(self.steps, 2),
+            ]
         is_image = self.chance(0.2)
         if is_image:
             layers = self.step_pool, self.step_norm, self.step_resize, self.step_affine, self.step_concat
