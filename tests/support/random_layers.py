@@ -116,6 +116,7 @@ class RandomModel(TensorSteps):
         require(0 < x.rank < 5 and x.dtype in (np.float32, np.float64) and all(map(least, x.shape)))
         extents = dict(zip("abcd", x.shape, strict=False))
         left, extents["z"] = "".join(extents), self.extent()
+        require(least(extents["z"]))  # ONNX Runtime crashes on an empty operand.
         right = "".join(self.random.sample(list(extents), self.random.randint(1, len(extents))))
         letters = sorted({*left, *right})
         kept = "".join(self.random.sample(letters, self.random.randint(1, len(letters))))
