@@ -61,6 +61,9 @@ class ModelBuilder(KnowingBuilder):
         return undecided and self.is_measured(extent) and (differ(to, 1) or not self.is_measured(to))
 
     def _advice(self, *extents: Size) -> str:
+        """How to make one of the extents stretch. Related ones, like `n` and `min(n, 512)`, cannot."""
+        if frozenset.intersection(*map(sizes.symbols, extents)):
+            return ""
         names = [
             n.name for n in extents if isinstance(n, Symbol) and n.name in self._dimensions and n.low <= 1
         ]

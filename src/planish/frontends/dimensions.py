@@ -125,7 +125,7 @@ class Dimensions:
         shape = _checked_shape(name, given)
         pairs = [(a, b) for a, b in zip(declared.shape, shape, strict=False) if b is not None]
         if len(shape) != len(declared.shape) or any(isinstance(a, int) and a != b for a, b in pairs):
-            takes = ", ".join(map(str, declared.shape))
+            takes = ", ".join(map(str, declared.shape)) + "," * (len(declared.shape) == 1)
             raise PlanishError(
                 f"shapes gives input {name!r} the shape {shape}, but the model takes ({takes})"
             )

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from planish.errors import PlanishError
+from planish.files import what_it_is
 from planish.frontends.onnx.tensors import data_location
 
 _EXPORT = "export the network with torch.onnx.export, and pass the .onnx file"
@@ -44,13 +45,7 @@ def load_model(path: Path) -> ModelProto:
 
 def _not_a_model(path: Path, content: bytes, *, too_large: bool = False) -> PlanishError:
     start = content[:512].lstrip().lower()
-    if not content:
-        what, hint = "is empty", "download or export it again"
-    elif start.startswith(b"version https://git-lfs"):
-        what, hint = "is a Git LFS pointer, not the model itself", "run `git lfs pull` in its repository"
-    elif start.startswith((b"<!doctype html", b"<html", b"<head", b"<?xml")):
-        what, hint = "is an HTML page, not a model", "download the raw file, not the page that shows it"
-    elif content.startswith(b"PK\x03\x04") and b".pkl" not in start:
+    if content.startswith(b"PK\x03\x04") and b".pkl" not in start:
         what, hint = "is a zip archive, not an ONNX model", "unpack it, or export the network to ONNX"
     elif content.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
         what, hint = "is a PyTorch checkpoint or another pickle, not an ONNX model", _EXPORT
@@ -77,6 +72,8 @@ def _not_a_model(path: Path, content: bytes, *, too_large: bool = False) -> Plan
             "is truncated or damaged: it only starts like an ONNX model",
             "download or export it again",
         )
+    elif found := what_it_is(content):
+        what, hint = f"is not an ONNX model: it {found[0]}", found[1]
     else:
         what, hint = "is not an ONNX model", "pass the path of an .onnx file"
     return PlanishError(f"{path} {what}", hint)

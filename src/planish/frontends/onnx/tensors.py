@@ -174,7 +174,7 @@ class TensorReader:
                 raise _outside(name, location)
             if not file.is_file():
                 raise PlanishError(
-                    f"its data file {location!r} is missing from {self._path.parent}",
+                    f"its data file {location!r} is missing from {self._path.parent.absolute()}",
                     "a model with external data needs those files beside it",
                 )
             with file.open("rb") as stream:
