@@ -28,7 +28,6 @@ class Options:
     target: Target
     fast_algorithms: bool = True
     max_fused_ops: int | None = None
-    keep_intermediates: bool = False  # Reuse no memory, so that every tensor can be read after a run.
 
 
 def _quiet(step: str) -> None:
@@ -68,7 +67,7 @@ class Compilation:
         self.step("scheduling loops")
         machine = Machine(options.target, options.fast_algorithms)
         laid = lay_out(fusion, graph.inputs, machine)
-        plan = assemble(graph, fusion, laid, machine, reuse=not options.keep_intermediates)
+        plan = assemble(graph, fusion, laid, machine)
         for function in plan.functions:
             verify_function(function)
         verify_plan(plan, options.target.max_buffers)

@@ -55,11 +55,6 @@ def test_a_chain_of_layers_needs_room_for_two(rows):
     assert sizes.evaluate(compiled(g, layers(g, rows, 9)).plan.arena_bytes, {"n": 50}) <= 2 * 50 * 32 * 4
 
 
-def test_keeping_intermediates_reuses_nothing():
-    g = Sketch()
-    assert compiled(g, layers(g, 50, 9), keep_intermediates=True).plan.arena_bytes >= 8 * 50 * 32 * 4
-
-
 def test_a_map_overwrites_an_operand_that_it_is_the_last_to_read():
     g = Sketch()
     x = g.given(1024)

@@ -107,9 +107,8 @@ class Printer:
                 )
                 return [f"{routine}({each.keys.name}, {each.order.name}, {numbers});"]
             case loop.Prefetch():
-                level = "near" if each.near else "far"
                 offset = self.size(each.offset * each.memory.dtype.bytes)
-                return [f"pl_prefetch_{level}({each.memory.name}, {offset});"]
+                return [f"pl_prefetch({each.memory.name}, {offset});"]
             case loop.FreeRegisters():
                 return ["pl_free_registers();"]
             case loop.Once():

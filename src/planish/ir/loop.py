@@ -143,11 +143,10 @@ class Order:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """A hint. The offset may lie outside the memory."""
+    """A hint for the second-level cache. The offset may lie outside the memory."""
 
     memory: Memory
     offset: Size
-    near: bool  # Into the first-level cache, rather than the second.
 
 
 @dataclass(frozen=True)

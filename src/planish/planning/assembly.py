@@ -18,8 +18,8 @@ from planish.planning.memory import in_order, plan_memory
 from planish.schedules import Machine, Template, schedule
 
 
-def assemble(graph: Graph, fusion: Fusion, laid: LaidOut, machine: Machine, *, reuse: bool) -> Plan:
-    memory = plan_memory(graph.inputs, fusion, laid, reuse=reuse)
+def assemble(graph: Graph, fusion: Fusion, laid: LaidOut, machine: Machine) -> Plan:
+    memory = plan_memory(graph.inputs, fusion, laid)
     symbols, measured = (*graph.symbols, *fusion.measured), set(fusion.measured)
     functions: dict[tuple[Stage, Template], Function] = {}
 

@@ -29,25 +29,23 @@ class Memory:
     blocks: int
 
 
-def plan_memory(inputs: Sequence[Value], fusion: Fusion, laid: LaidOut, *, reuse: bool) -> Memory:
-    """Without `reuse`, every intermediate tensor is still intact after a run."""
+def plan_memory(inputs: Sequence[Value], fusion: Fusion, laid: LaidOut) -> Memory:
     places: dict[str, tuple[Storage, Size]] = {}
     places.update((value.name, (Storage.INPUT, number)) for number, value in enumerate(inputs))
     places.update((value.name, (Storage.OUTPUT, number)) for number, value in enumerate(fusion.outputs))
     weights = _place_weights(laid, places)
     kernels = [kernel for kernel, _ in laid.kernels]
     spans = {name: span for name, span in _spans(kernels, fusion.controls).items() if name not in places}
-    replaced = _replacements(kernels, fusion, spans) if reuse else [None] * len(kernels)
+    replaced = _replacements(kernels, fusion, spans)
 
     homes = {name: name for name in spans}  # The first of the tensors that take each other's place.
     for kernel, operand in zip(kernels, replaced, strict=True):
         if operand is not None:
             homes[kernel.stage.writes[0].name] = homes[operand.name]
     lifetimes: dict[str, arena.Lifetime] = {}
-    end = len(kernels) + len(fusion.controls)
     for name, (first, last) in spans.items():
         first = lifetimes[homes[name]].first if homes[name] in lifetimes else first
-        lifetimes[homes[name]] = arena.Lifetime(laid.placements[name].bytes, first, last if reuse else end)
+        lifetimes[homes[name]] = arena.Lifetime(laid.placements[name].bytes, first, last)
 
     measured = set(fusion.measured)
     late = {

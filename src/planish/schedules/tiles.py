@@ -84,7 +84,7 @@ def multiply(
     for k in b.loop("k", depth, unroll=2):
         if ahead is not None:
             for offset in ahead.offsets:
-                b.emit(loop.Prefetch(ahead.memory, offset + k * ahead.step, False))
+                b.emit(loop.Prefetch(ahead.memory, offset + k * ahead.step))
         vectors = [b.let(_read(right.memory, offset + k * right.step, kind)) for offset in right.offsets]
         for row, offset in zip(tile, left.offsets, strict=True):
             scalar = b.let(splat(_read(left.memory, offset + k * left.step, Type(kind.dtype)), kind.lanes))

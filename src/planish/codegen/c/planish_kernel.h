@@ -18,11 +18,9 @@
 
 /* Addresses are added as integers, since a prefetch may point outside its array. */
 #if defined(__GNUC__)
-#define pl_prefetch_near(base, bytes) __builtin_prefetch((const void *)((uintptr_t)(base) + (bytes)), 0, 3)
-#define pl_prefetch_far(base, bytes) __builtin_prefetch((const void *)((uintptr_t)(base) + (bytes)), 0, 2)
+#define pl_prefetch(base, bytes) __builtin_prefetch((const void *)((uintptr_t)(base) + (bytes)), 0, 2)
 #else
-#define pl_prefetch_near(base, bytes) ((void)0)
-#define pl_prefetch_far(base, bytes) ((void)0)
+#define pl_prefetch(base, bytes) ((void)0)
 #endif
 
 /* Otherwise GCC keeps an epilogue's constants in registers through a tile's loop, and spills the sums. */
