@@ -14,15 +14,6 @@ from planish.ir.kernel import Operand, extents
 from planish.ir.tensor import Value
 
 
-def without_repeats(array: Array) -> Array:
-    """A broadcast array, with extent 1 along the axes that it repeats."""
-    return (
-        array[tuple(slice(1) if step == 0 else slice(None) for step in array.strides)]
-        if array.ndim
-        else array
-    )
-
-
 def transformed(array: Array, matrices: Sequence[tuple[int, Sequence[Sequence[Fraction]]]]) -> Array:
     """The array with each of some axes multiplied by a matrix, rounded once."""
     axes = [axis for axis, _ in matrices]

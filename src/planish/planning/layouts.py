@@ -19,7 +19,8 @@ from planish.ir.kernel import Axes, Kernel, Map, Operand, Stage, Store, axes_for
 from planish.ir.layout import Layout
 from planish.ir.size import Size
 from planish.ir.tensor import Value
-from planish.planning.constants import constant_operand, transformed, without_repeats
+from planish.passes.constants import compact
+from planish.planning.constants import constant_operand, transformed
 from planish.planning.fusion import Fusion
 from planish.planning.preferences import layout_following
 from planish.schedules import Machine, Staging, Template, axis_order, choose_template
@@ -156,7 +157,7 @@ class _Planner:
             if tensor in self.constants and order is None:
                 return ex.literal(0, node.dtype)
             if tensor in self.constants and order is not None and tensor.name not in self.placements:
-                array = without_repeats(self.constants[tensor])
+                array = compact(self.constants[tensor])
                 layout = layout_following(node.index, order)
                 self.placements[tensor.name] = Placement(
                     Value(tensor.name, tensor.dtype, array.shape), layout, layout.pack(array)
